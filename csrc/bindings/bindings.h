@@ -1,0 +1,16 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace spmd::python {
+
+namespace py = pybind11;
+
+void BindMesh(py::module_& module);
+void BindSpec(py::module_& module);
+void BindInference(py::module_& module);
+void BindPaddleRules(py::module_& module);
+void BindCustomRules(py::module_& module);
+void BindGraph(py::module_& module);
+
+}  // namespace spmd::python

@@ -1,0 +1,85 @@
+#include "bindings/call.h"
+
+namespace spmd::python {
+namespace {
+
+const TensorType* TypeOfSpec(py::handle value) {
+  const PySpec* spec = As<PySpec>(value);
+  return spec ? &spec->type : nullptr;
+}
+
+}  // namespace
+
+bool Call::AddTensorList(py::handle list, Arguments::Item& item) {
+  const std::span<PyObject*> elements(PySequence_Fast_ITEMS(list.ptr()), PySequence_Fast_GET_SIZE(list.ptr()));
+  if (std::ranges::none_of(elements, type_of_)) return false;
+  item.kind = Arguments::Kind::kTensorList;
+  for (py::handle element : elements) {
+    const TensorType* type = type_of_(element);
+    if (!type && !element.is_none()) {
+      item.kind = Arguments::Kind::kForeign;
+      item.type_name = TypeName(element);
+    }
+    arguments_.tensors.push_back(type);
+    tensors_.push_back(element);
+    ++item.count;
+  }
+  return true;
+}
+
+void Call::Add(py::handle value, std::string_view keyword) {
+  Arguments::Item& item = arguments_.items.emplace_back();
+  item.keyword = keyword;
+  item.type_name = TypeName(value);
+  item.first = tensors_.size();
+  if (const TensorType* type = type_of_(value)) {
+    item.kind = Arguments::Kind::kTensor;
+    item.count = 1;
+    arguments_.tensors.push_back(type);
+    tensors_.push_back(value);
+  } else if (!IsListOrTuple(value) || !AddTensorList(value, item)) {
+    std::optional<Attr> attr = AsAttr(value);
+    if (attr) item.value = *std::move(attr);
+    item.kind = attr ? Arguments::Kind::kValue : Arguments::Kind::kForeign;
+  }
+}
+
+void Call::AddKeywords(const py::dict& keywords) {
+  for (const auto& [key, value] : keywords) {
+    const std::string_view keyword = ToText(key, "an attribute's name");
+    if (keyword.empty()) Fail("an attribute's name cannot be empty.");
+    Add(value, keyword);
+  }
+}
+
+SpecCall::SpecCall() : Call(&TypeOfSpec) {}
+
+const PySpec& SpecCall::spec(const Operand& input) const { return *As<PySpec>(tensor(input.source)); }
+
+void SpecCall::JoinMesh(const Op& op, const PySpec& spec, const std::function<std::string()>& name) {
+  if (!spec.attr.mesh) return;
+  if (!first_) first_ = &spec;
+  if (spec.attr.mesh != first_->attr.mesh) {
+    Fail(op.call.name(), ": ", name(), " is on mesh ", *spec.attr.mesh, ", but an earlier operand is on mesh ",
+         *first_->attr.mesh, ". All operands must be on the same mesh.");
+  }
+}
+
+SmallVector<const Layout*, 4> SpecCall::Layouts(const Op& op) {
+  SmallVector<const Layout*, 4> layouts;
+  for (const Operand& input : op.call.inputs()) {
+    const PySpec& given = spec(input);
+    const auto name = [&] { return op.call.NameOf(input); };
+    InContext([&] { return Cat(op.call.name(), ": input ", name()); }, [&] { given.Check(); });
+    JoinMesh(op, given, name);
+    layouts.push_back(&given.attr.layout);
+  }
+  return layouts;
+}
+
+const MeshPtr& SpecCall::mesh(const Op& op) const {
+  if (!first_) Fail(op.call.name(), " has no tensor operand to take a mesh from; pass mesh=.");
+  return first_->attr.mesh;
+}
+
+}  // namespace spmd::python

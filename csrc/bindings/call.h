@@ -1,0 +1,47 @@
+#pragma once
+
+#include "bindings/types.h"
+#include "rule/op.h"
+
+namespace spmd::python {
+
+// Collects a Python call's arguments for the core. The Python objects must outlive it.
+class Call {
+ public:
+  // Gives the type of an object that stands for a tensor, and null for any other.
+  using TypeOf = const TensorType* (*)(py::handle);
+
+  explicit Call(TypeOf type_of) : type_of_(type_of) {}
+
+  void Add(py::handle value, std::string_view keyword = {});
+  void AddKeywords(const py::dict& keywords);
+
+  const Arguments& arguments() const { return arguments_; }
+  // The object behind one of `arguments().tensors`.
+  py::handle tensor(int index) const { return tensors_[index]; }
+
+ private:
+  bool AddTensorList(py::handle list, Arguments::Item& item);
+
+  TypeOf type_of_;
+  Arguments arguments_;
+  SmallVector<py::handle, 8> tensors_;
+};
+
+// A call whose tensors are DistTensorSpecs.
+class SpecCall : public Call {
+ public:
+  SpecCall();
+
+  const PySpec& spec(const Operand& input) const;
+  // Checks the inputs' specs, and returns their layouts.
+  SmallVector<const Layout*, 4> Layouts(const Op& op);
+  // Checks that a spec is on the mesh of those before it.
+  void JoinMesh(const Op& op, const PySpec& spec, const std::function<std::string()>& name);
+  const MeshPtr& mesh(const Op& op) const;
+
+ private:
+  const PySpec* first_ = nullptr;
+};
+
+}  // namespace spmd::python

@@ -1,0 +1,240 @@
+// One op: infer, strategies, reshard_steps, and what the runtime needs to execute the result.
+#include "bindings/inference.h"
+
+#include "bindings/call.h"
+#include "layout/reshard.h"
+#include "layout/text.h"
+#include "ops/builtin.h"
+#include "rule/cheapest.h"
+#include "rule/explain.h"
+#include "rule/shard.h"
+
+namespace spmd::python {
+namespace {
+
+// Reads `(op, *args, mesh=None, **attrs)`. The strategy is left for the caller to choose.
+PyInference ReadCall(std::string_view function, const py::args& args, py::kwargs& kwargs) {
+  if (args.empty()) Fail<TypeError>(function, "(op, *inputs, **attrs) is missing the op's name.");
+  const RulePtr rule = DefaultRegistry().Get(ToText(PyTuple_GET_ITEM(args.ptr(), 0), "an op's name"));
+  const py::object mesh = kwargs.empty() ? py::none() : kwargs.attr("pop")("mesh", py::none());
+  SpecCall call;
+  for (size_t i = 1; i < args.size(); ++i) call.Add(PyTuple_GET_ITEM(args.ptr(), i));
+  call.AddKeywords(kwargs);
+
+  PyInference result;
+  result.sharded.op = std::make_shared<const Op>(rule, call.arguments());
+  const Op& op = *result.sharded.op;
+  for (const Layout* layout : call.Layouts(op)) result.given.push_back(*layout);
+  PySpec holder;
+  if (!mesh.is_none()) holder.attr.mesh = ToMesh(mesh);
+  call.JoinMesh(op, holder, [] { return "mesh="; });
+  result.sharded.mesh = call.mesh(op);
+  return result;
+}
+
+PyInference Infer(const py::args& args, py::kwargs kwargs) {
+  PyInference result = ReadCall("infer", args, kwargs);
+  SmallVector<const Layout*, 4> inputs;
+  for (const Layout& layout : result.given) inputs.push_back(&layout);
+  result.sharded.strategy = Cheapest(result.sharded.op->sig, *result.sharded.mesh, {inputs});
+  return result;
+}
+
+py::list Inputs(const ShardedOp& sharded) {
+  py::list specs;
+  for (int i = 0; i < sharded.op->sig.inputs.size(); ++i) specs.append(PySpec(sharded.input(i)));
+  return specs;
+}
+
+py::list Outputs(const ShardedOp& sharded) {
+  py::list specs;
+  for (int i = 0; i < sharded.op->sig.outputs.size(); ++i) specs.append(PySpec(sharded.output(i)));
+  return specs;
+}
+
+// Each strategy as an inference whose inputs are already in place.
+py::list AllInferences(const py::args& args, py::kwargs kwargs) {
+  PyInference result = ReadCall("strategies", args, kwargs);
+  const Signature& sig = result.sharded.op->sig;
+  py::list all;
+  for (const Strategy& strategy : AllStrategies(sig, *result.sharded.mesh)) {
+    result.sharded.strategy = strategy;
+    for (int i = 0; i < sig.inputs.size(); ++i) result.given[i] = InputLayout(sig, i, strategy);
+    all.append(PyInference(result));
+  }
+  return all;
+}
+
+std::pair<Spec, Spec> ReadEnds(py::handle src, py::handle dst) {
+  const auto checked = [](py::handle value, const char* name) {
+    return InContext([] { return "reshard_steps"; }, [&] { return ToSpec(value, name).Checked(); });
+  };
+  const Spec from = checked(src, "src");
+  const Spec to = checked(As<PySpec>(dst) ? py::reinterpret_borrow<py::object>(dst) : src.attr("_placed")(PyMesh{from.mesh}, dst), "dst");
+  if (from.mesh != to.mesh) {
+    Fail("reshard_steps: src is on mesh ", *from.mesh, " and dst on mesh ", *to.mesh, "; both must be on the same mesh.");
+  }
+  const bool dtypes_agree = from.type.dtype == to.type.dtype || from.type.dtype == DType::kUnknown || to.type.dtype == DType::kUnknown;
+  if (from.type.shape != to.type.shape || !dtypes_agree) {
+    Fail("reshard_steps: src is ", from.type, " and dst is ", to.type, "; both must have the same shape and dtype.");
+  }
+  return {from, to};
+}
+
+py::list ReshardCollectives(const py::args& args, const py::kwargs& kwargs) {
+  const auto [src, dst] = Unpack("reshard_steps", {"src", "dst"}, 2, args, kwargs);
+  const auto [from, to] = ReadEnds(src, dst);
+  const Mesh* mesh = from.mesh.get();
+  std::vector<Collective> collectives;
+  for (const Step& step : ReshardSteps(from.type, from.layout, to.layout, *mesh)) {
+    AppendCollectives(collectives, {&step, 1}, from.type, *mesh,
+                      Cat("takes ", FormatLayout(step.from, mesh), " to ", FormatLayout(step.to, mesh)));
+  }
+  return ToList(collectives);
+}
+
+// All steps, local ones too, as (kind, axes, spec before, spec after).
+py::list Steps(py::handle src, py::handle dst) {
+  const auto [from, to] = ReadEnds(src, dst);
+  py::list steps;
+  for (const Step& step : ReshardSteps(from.type, from.layout, to.layout, *from.mesh)) {
+    steps.append(py::make_tuple(NameOf(step.kind), py::tuple(ToList(from.mesh->names(step.axes))),
+                                PySpec({from.type, step.from, from.mesh}), PySpec({from.type, step.to, from.mesh})));
+  }
+  return steps;
+}
+
+// Where the caller put a parameter: its position, or its keyword.
+py::object PlaceOf(const OpCall& call, int param) {
+  return call.PositionOf(param) >= 0 ? py::cast(call.PositionOf(param)) : py::cast(call.KeywordOf(param));
+}
+
+py::dict LocalAttrs(const PyInference& self, const py::args& args, const py::kwargs& kwargs) {
+  const int64_t rank = ToInt(Unpack("local_attrs", {"rank"}, 1, args, kwargs)[0], "rank");
+  const Op& op = *self.sharded.op;
+  const Shard shard(self.sharded, rank);
+  py::dict attrs;
+  for (const Binding& binding : op.sig.bindings) {
+    attrs[PlaceOf(op.call, binding.param)] = FromAttr(binding.value(shard));
+  }
+  return attrs;
+}
+
+// By the name that rules use: (where the caller put it, its value if it is an attr).
+py::dict Parameters(const PyInference& self) {
+  const OpCall& call = self.sharded.op->call;
+  py::dict parameters;
+  for (int i = 0; i < std::ssize(call.schema().params); ++i) {
+    parameters[py::str(call.schema().params[i].names[0])] = py::make_tuple(PlaceOf(call, i), FromAttr(call.attr(i)));
+  }
+  return parameters;
+}
+
+// For each input: (its parameter's name, its index in a list argument or -1).
+py::list Operands(const PyInference& self) {
+  const OpCall& call = self.sharded.op->call;
+  py::list operands;
+  for (const Operand& input : call.inputs()) {
+    operands.append(py::make_tuple(call.schema().params[input.param].names[0], input.element));
+  }
+  return operands;
+}
+
+// (name, options) of the sharded kernel that this strategy calls for, or None.
+py::object KernelOf(const PyInference& self) {
+  const KernelChoice& kernel = self.sharded.op->sig.kernel;
+  for (const Cut& cut : self.sharded.strategy.factors.cuts) {
+    if (kernel.factors.contains(cut.dim) && self.sharded.mesh->size(cut.axis) > 1) {
+      return py::make_tuple(kernel.name, ToList(kernel.options));
+    }
+  }
+  return py::none();
+}
+
+py::list Placeholders(const PyInference& self) {
+  py::list flags;
+  for (const OperandInfo& output : self.sharded.op->sig.outputs) flags.append(output.is_placeholder);
+  return flags;
+}
+
+// (the call, its factors as (name, kind, size, op), inputs and outputs as (name, dims), and the
+// names in each linear group).
+py::tuple SignatureOf(const PyInference& self) {
+  const Op& op = *self.sharded.op;
+  py::list factors, inputs, outputs, groups;
+  for (int id = 0; id < op.sig.factors.size(); ++id) {
+    const FactorInfo& factor = op.sig.factors[id];
+    if (factor.kind == FactorKind::kWhole) continue;
+    factors.append(py::make_tuple(op.sig.FactorName(id), NameOf(factor.kind), factor.size, NameOf(factor.op)));
+  }
+  for (int i = 0; i < op.sig.inputs.size(); ++i) {
+    inputs.append(py::make_tuple(op.InputName(i), FormatFactors(op.sig, op.sig.inputs[i])));
+  }
+  for (const OperandInfo& output : op.sig.outputs) {
+    outputs.append(py::make_tuple(output.name, FormatFactors(op.sig, output)));
+  }
+  for (const LinearGroup& group : op.sig.linear_groups) {
+    py::list names;
+    for (int input : group.inputs) names.append(op.InputName(input));
+    if (!group.ops.empty()) groups.append(names);
+  }
+  return py::make_tuple(FormatCall(op.call), factors, inputs, outputs, groups);
+}
+
+void BindCollective(py::module_& module) {
+  auto cls = PublicClass<Collective>(module, "Collective", "One collective: its kind, mesh axes, bytes sent per device and cause.");
+  cls.def_property_readonly("kind", [](const Collective& self) { return NameOf(self.kind); })
+      .def_property_readonly("axes", [](const Collective& self) { return py::tuple(ToList(self.axes)); })
+      .def_property_readonly("bytes", [](const Collective& self) { return self.bytes ? py::cast(*self.bytes) : py::none(); })
+      .def_property_readonly("op", [](const Collective& self) { return self.op ? py::cast(NameOf(*self.op)) : py::none(); })
+      .def_property_readonly("phase", [](const Collective&) { return "forward"; })
+      .def_property_readonly("node", [](const Collective& self) { return self.node.empty() ? py::none() : py::cast(self.node); })
+      .def_readonly("reason", &Collective::reason)
+      .def("__repr__", [](const Collective& self) {
+        return Cat(FormatCollective(self), self.node.empty() ? "" : ", at ", self.node);
+      });
+  DefValueEquality(cls);
+}
+
+}  // namespace
+
+void BindInference(py::module_& module) {
+  BindCollective(module);
+  const auto statistics = [](const PyInference& self, std::vector<Collective> collectives) {
+    self.sharded.AppendStatistics(collectives);
+    return ToList(collectives);
+  };
+  PublicClass<PyInference>(module, "Inference", "How one op runs: the specs it needs and gives, and the collectives that takes.")
+      .def_property_readonly("inputs", [](const PyInference& self) { return Inputs(self.sharded); })
+      .def_property_readonly("outputs", [](const PyInference& self) { return Outputs(self.sharded); })
+      .def_property_readonly("collectives",
+                             [=](const PyInference& self) {
+                               std::vector<Collective> moves;
+                               for (int i = 0; i < self.given.size(); ++i) self.sharded.AppendMoves(moves, i, self.given[i]);
+                               return statistics(self, std::move(moves));
+                             })
+      .def_property_readonly("_statistics", [=](const PyInference& self) { return statistics(self, {}); })
+      .def_property_readonly("_name", [](const PyInference& self) { return self.sharded.op->call.name(); })
+      .def_property_readonly("_is_in_place", [](const PyInference& self) { return self.sharded.op->sig.is_in_place; })
+      .def_property_readonly("_mesh", [](const PyInference& self) { return PyMesh{self.sharded.mesh}; })
+      .def_property_readonly("_is_random", [](const PyInference& self) { return self.sharded.op->sig.is_random; })
+      .def_property_readonly("_parameters", &Parameters)
+      .def_property_readonly("_operands", &Operands)
+      .def_property_readonly("_signature", &SignatureOf)
+      .def_property_readonly("_kernel", &KernelOf)
+      .def_property_readonly("_placeholders", &Placeholders)
+      .def("local_attrs", &LocalAttrs,
+           "The attrs that differ on this rank, such as a reshape's sizes, by position or keyword "
+           "as they were passed.")
+      .def("_shard", [](const PyInference& self, int64_t rank) { return Shard(self.sharded, rank); })
+      .def("__repr__", [](const PyInference& self) { return ExplainInference(self.sharded, self.given); });
+
+  module.def("infer", &Infer, R"(The cheapest way to run an op on tensors laid out as given.
+
+infer("matmul", x, w, trans_y=True))");
+  module.def("reshard_steps", &ReshardCollectives, "The cheapest list of collectives from the spec src to the spec, or layout, dst.");
+  module.def("all_inferences", &AllInferences);
+  module.def("steps", &Steps);
+}
+
+}  // namespace spmd::python

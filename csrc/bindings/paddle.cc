@@ -1,0 +1,218 @@
+// Rules by name, as Paddle's callers use them.
+#include "bindings/call.h"
+#include "ops/builtin.h"
+#include "rule/precedence.h"
+
+namespace spmd::python {
+namespace {
+
+// Follows the registry, so that a rule that is replaced later is replaced here too.
+class PyRule {
+ public:
+  explicit PyRule(std::string_view name) : version_(DefaultRegistry().version()), rule_(DefaultRegistry().Get(name)) {}
+
+  const RulePtr& rule() {
+    if (version_ != DefaultRegistry().version()) *this = PyRule(std::string(rule_->name));
+    return rule_;
+  }
+
+ private:
+  uint64_t version_;
+  RulePtr rule_;
+};
+
+using Handles = SmallVector<py::handle, 8>;
+
+void AppendItems(Handles& out, py::handle list) {
+  for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(list.ptr()); ++i) {
+    out.push_back(PySequence_Fast_GET_ITEM(list.ptr(), i));
+  }
+}
+
+bool HoldsSpecs(py::handle value) {
+  if (!IsListOrTuple(value)) return As<PySpec>(value);
+  return PySequence_Fast_GET_SIZE(value.ptr()) > 0 && As<PySpec>(PySequence_Fast_GET_ITEM(value.ptr(), 0));
+}
+
+// Sorts the arguments of either call style into the op's own and the outputs:
+//   (x, y, [out,] attr, attr)     ([x, y], [[out],] {"attr": value})
+class PaddleCall : public SpecCall {
+ public:
+  PaddleCall(const Rule& rule, bool is_backward, const py::args& args, const py::kwargs& kwargs)
+      : schema_(rule.overloads[0].schema) {
+    Handles given;
+    AppendItems(given, args);
+    py::handle attrs;
+    if (!given.empty() && PyDict_Check(given.back().ptr())) {
+      attrs = given.back();
+      given.pop_back();
+    }
+    const bool is_variadic = !schema_.params.empty() && schema_.params[0].type == ParamType::kTensorList;
+    if (given.size() == 1 + is_backward && IsListOrTuple(given[0]) && IsListOrTuple(given.back())) {
+      if (is_backward) AppendItems(outputs_, given[1]);
+      const bool is_flat = PySequence_Fast_GET_SIZE(given[0].ptr()) == 0 || !IsListOrTuple(PySequence_Fast_GET_ITEM(given[0].ptr(), 0));
+      if (is_variadic && is_flat) {
+        positional_.push_back(given[0]);
+      } else {
+        AppendItems(positional_, given[0]);
+      }
+    } else {
+      positional_ = std::move(given);
+      if (is_backward) TakeOutputs();
+    }
+    for (int i = 0; i < positional_.size(); ++i) Add(IsAbsent(i) ? Py_None : positional_[i]);
+    if (attrs) AddKeywords(py::reinterpret_borrow<py::dict>(attrs));
+    if (!kwargs.empty()) AddKeywords(kwargs);
+  }
+
+  SmallVector<const Layout*, 4> OutputLayouts(const Op& op) {
+    for (const Operand& input : op.call.inputs()) JoinMesh(op, spec(input), [&] { return op.call.NameOf(input); });
+    Handles flat;
+    for (py::handle output : outputs_) {
+      IsListOrTuple(output) ? AppendItems(flat, output) : flat.push_back(output);
+    }
+    if (flat.size() != op.sig.outputs.size()) {
+      Fail(op.call.name(), ": infer_backward takes the inputs and then ", Count(op.sig.outputs.size(), "output"),
+           ", but got ", flat.size(), " after ", Count(std::ssize(op.call.inputs()), "input"), ".");
+    }
+    SmallVector<const Layout*, 4> layouts;
+    for (int i = 0; i < flat.size(); ++i) {
+      const OperandInfo& output = op.sig.outputs[i];
+      layouts.push_back(nullptr);
+      const PySpec* given = As<PySpec>(flat[i]);
+      const bool is_absent = given && i > 0 && given->type.shape.empty() && output.type.rank() > 0;
+      if (is_absent) absent_outputs_.push_back(i);
+      if (is_absent || output.is_placeholder) continue;
+      InContext([&] { return Cat(op.call.name(), ": output ", output.name); },
+                [&] {
+                  given = &ToSpec(flat[i], "it");
+                  given->Check();
+                  if (!ShapesAgree(given->type.shape, output.type.shape)) {
+                    Fail("its shape is ", given->type.shape, ", but the inputs make it ", output.type.shape, ".");
+                  }
+                });
+      JoinMesh(op, *given, [&] { return output.name; });
+      layouts.back() = &given->attr.layout;
+    }
+    return layouts;
+  }
+
+  // The inputs' attrs, nested and spaced as the inputs were, and the outputs' attrs.
+  py::tuple Answer(const Op& op, const Strategy& strategy) const {
+    const MeshPtr& mesh = this->mesh(op);
+    const auto attr = [&](Layout layout) { return py::cast(PyDistAttr{mesh, std::move(layout)}); };
+    py::list inputs, outputs(op.sig.outputs.size());
+    const std::span<const Operand> operands = op.call.inputs();
+    size_t next = 0;
+    for (int i = 0; i < std::ssize(op.call.schema().params); ++i) {
+      const Param& param = op.call.schema().params[i];
+      py::list list;
+      for (; next < operands.size() && operands[next].param == i; ++next) {
+        (operands[next].element < 0 ? inputs : list).append(attr(InputLayout(op.sig, operands[next].index, strategy)));
+      }
+      if (param.type == ParamType::kTensorList) inputs.append(list);
+      if (param.type == ParamType::kTensor && i < positional_.size() && (next == 0 || operands[next - 1].param != i)) {
+        const PySpec* stand_in = As<PySpec>(positional_[i]);
+        inputs.append(attr(Layout::Replicated(stand_in ? stand_in->attr.layout.rank : 0)));
+      }
+    }
+    for (int i = 0; i < op.sig.outputs.size(); ++i) {
+      outputs[i] = attr(absent_outputs_.contains(i) ? Layout() : OutputLayout(op.sig, i, strategy));
+    }
+    return py::make_tuple(std::move(inputs), std::move(outputs));
+  }
+
+ private:
+  // The outputs follow the last tensor parameter.
+  void TakeOutputs() {
+    int first = static_cast<int>(schema_.params.size());
+    while (first > 0 && !schema_.params[first - 1].takes_tensors()) --first;
+    while (first < positional_.size() && HoldsSpecs(positional_[first])) {
+      outputs_.push_back(positional_[first]);
+      positional_.erase(first);
+    }
+  }
+
+  // Paddle passes an optional tensor that is absent as one of shape [] or [0].
+  bool IsAbsent(int i) const {
+    if (schema_.is_aten || i >= std::ssize(schema_.params)) return false;
+    if (schema_.params[i].type != ParamType::kTensor || !schema_.params[i].takes_none) return false;
+    const PySpec* spec = As<PySpec>(positional_[i]);
+    return spec && (spec->type.shape.empty() || spec->type.shape == Shape{0});
+  }
+
+  const Schema& schema_;
+  Handles positional_, outputs_;
+  SmallVector<int, 2> absent_outputs_;
+};
+
+py::tuple Forward(PyRule& self, const py::args& args, const py::kwargs& kwargs) {
+  const RulePtr rule = self.rule();
+  PaddleCall call(*rule, /*is_backward=*/false, args, kwargs);
+  const Op op(rule, call.arguments());
+  const auto layouts = call.Layouts(op);
+  return call.Answer(op, InferForward(op.call, op.sig, *call.mesh(op), layouts));
+}
+
+py::tuple Backward(PyRule& self, const py::args& args, const py::kwargs& kwargs) {
+  const RulePtr rule = self.rule();
+  PaddleCall call(*rule, /*is_backward=*/true, args, kwargs);
+  const Op op(rule, call.arguments());
+  const auto layouts = call.OutputLayouts(op);
+  return call.Answer(op, InferBackward(op.sig, *call.mesh(op), layouts));
+}
+
+std::string_view OpName(std::string_view function, const py::args& args, const py::kwargs& kwargs) {
+  return ToText(Unpack(function, {"name"}, 1, args, kwargs)[0], "an op's name");
+}
+
+}  // namespace
+
+void BindPaddleRules(py::module_& module) {
+  PublicClass<PyRule>(module, "SpmdRule", "An op's rule, as get_spmd_rule returns it.")
+      .def_property_readonly("name", [](PyRule& self) { return self.rule()->name; })
+      .def_property_readonly("_forms",
+                             [](PyRule& self) {
+                               py::list forms;
+                               for (const Overload& overload : self.rule()->overloads) {
+                                 forms.append(Cat(self.rule()->name, overload.schema));
+                               }
+                               return forms;
+                             })
+      .def_property_readonly("_is_custom", [](PyRule& self) { return self.rule()->overloads[0].schema.is_custom; })
+      .def_property_readonly("_required",
+                             [](PyRule& self) {
+                               py::list required;
+                               for (const Param& param : self.rule()->overloads[0].schema.params) {
+                                 if (!param.default_value) required.append(py::make_tuple(param.shown_name(), NameOf(param.type)));
+                               }
+                               return required;
+                             })
+      .def("infer_forward", &Forward, R"(The layouts that the inputs need and the outputs get, from the inputs'.
+
+Call it as (x, y, attr, ...) or as ([x, y], {"attr": value}). Returns two lists of TensorDistAttr.)")
+      .def("infer_backward", &Backward, R"(The same two lists, from the outputs' layouts.
+
+Call it as (x, y, out, attr, ...) or as ([x, y], [out], {"attr": value}).)")
+      .def("__repr__", [](PyRule& self) { return Cat("SpmdRule(", Quote(self.rule()->name), ")"); });
+
+  module.def(
+      "get_spmd_rule",
+      [](const py::args& args, const py::kwargs& kwargs) { return PyRule(OpName("get_spmd_rule", args, kwargs)); },
+      "The rule for an op name. Raises UnknownOpError if there is none.");
+  module.def(
+      "contains_spmd_rule",
+      [](const py::args& args, const py::kwargs& kwargs) {
+        return DefaultRegistry().Find(OpName("contains_spmd_rule", args, kwargs)) != nullptr;
+      },
+      "Whether an op name has a rule.");
+  module.def(
+      "rule_names",
+      [](const py::args& args, const py::kwargs& kwargs) {
+        UnpackInto("rule_names", {}, 0, args, kwargs, nullptr);
+        return ToList(DefaultRegistry().Names());
+      },
+      "The names of all ops that have a rule, sorted.");
+}
+
+}  // namespace spmd::python

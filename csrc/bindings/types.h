@@ -1,0 +1,54 @@
+// The C++ side of the Python classes that several binding files share.
+#pragma once
+
+#include "bindings/convert.h"
+#include "layout/layout.h"
+
+namespace spmd::python {
+
+struct PyMesh {
+  MeshPtr mesh;
+  friend bool operator==(const PyMesh&, const PyMesh&) = default;
+};
+
+struct PyLayout {
+  MeshPtr mesh;
+  Layout layout;
+  friend bool operator==(const PyLayout&, const PyLayout&) = default;
+};
+
+// TensorDistAttr. Its parts are set one by one, so they need not fit together until it is read.
+struct PyDistAttr {
+  MeshPtr mesh;  // Null until set.
+  Layout layout;
+  friend bool operator==(const PyDistAttr&, const PyDistAttr&) = default;
+};
+
+// DistTensorSpec.
+struct PySpec {
+  PySpec() = default;
+  PySpec(Spec spec) : type(std::move(spec.type)), attr{std::move(spec.mesh), std::move(spec.layout)} {}
+
+  // Fails unless shape, layout and mesh fit together.
+  void Check() const;
+  Spec Checked() const;
+
+  TensorType type;
+  PyDistAttr attr;
+  friend bool operator==(const PySpec&, const PySpec&) = default;
+};
+
+// The C++ object inside `value`, or null if that is of another type.
+template <class T>
+T* As(py::handle value) {
+  static PyTypeObject* const type = reinterpret_cast<PyTypeObject*>(py::type::of<T>().ptr());
+  return PyObject_TypeCheck(value.ptr(), type) ? &value.cast<T&>() : nullptr;
+}
+
+const MeshPtr& ToMesh(py::handle value, std::string_view what = "mesh");
+const PySpec& ToSpec(py::handle value, std::string_view what);
+// From text, a tuple such as ("dp", None), or a Layout. Axes go by name.
+Layout ToLayout(py::handle value, const Mesh& mesh);
+AxisSet ToAxes(py::handle names, const Mesh& mesh);
+
+}  // namespace spmd::python

@@ -1,0 +1,54 @@
+#include "graph/pins.h"
+
+#include "layout/text.h"
+
+namespace spmd {
+
+std::vector<std::optional<Layout>> ResolvePins(const Graph& graph, const Mesh& mesh,
+                                               const std::vector<Pin>& pins) {
+  struct Holder {
+    const Pin* pin = nullptr;
+    bool is_exact = false;
+  };
+  std::vector<Holder> holders(graph.values().size());
+  const auto describe = [&](const Pin& pin) {
+    return Cat(Quote(pin.key), " = ", FormatLayout(pin.layout, &mesh));
+  };
+  const auto apply = [&](const Pin& pin, const Name& name, bool is_exact) {
+    for (int id : name.values) {
+      Holder& holder = holders[id];
+      if (holder.is_exact && !is_exact) continue;
+      const Value& value = graph.values()[id];
+      if (holder.pin && holder.pin->layout != pin.layout) {
+        Fail("the pins ", describe(*holder.pin), " and ", describe(pin), " disagree on ",
+             Quote(value.name), ". ",
+             is_exact ? "They name one tensor; keep one." : "Narrow one, or pin it by its exact name.");
+      }
+      InContext([&] { return Cat("the pin ", describe(pin), " does not fit ", Quote(name.text), ", ", value.type); },
+                [&] { CheckLayout(pin.layout, value.type.shape, mesh); });
+      holder = {&pin, is_exact};
+    }
+  };
+
+  for (const Pin& pin : pins) {
+    if (const Name* name = graph.Find(pin.key)) apply(pin, *name, true);
+  }
+  for (const Pin& pin : pins) {
+    if (graph.Find(pin.key)) continue;
+    bool matched = false;
+    for (const Name& name : graph.names()) {
+      if (!MatchesGlob(pin.key, name.text)) continue;
+      matched = true;
+      apply(pin, name, false);
+    }
+    if (!matched) graph.Get(pin.key);
+  }
+
+  std::vector<std::optional<Layout>> layouts(holders.size());
+  for (size_t id = 0; id < holders.size(); ++id) {
+    if (holders[id].pin) layouts[id] = holders[id].pin->layout;
+  }
+  return layouts;
+}
+
+}  // namespace spmd

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <optional>
+
+#include "graph/graph.h"
+
+namespace spmd {
+
+// A layout for the tensors that a key names: exactly, or else as a glob.
+struct Pin {
+  std::string key;
+  Layout layout;
+};
+
+// The pinned layout of each value, if it has one. An exact name beats a glob. Keys of equal
+// standing that disagree, a key that matches nothing and a layout that does not fit are errors.
+std::vector<std::optional<Layout>> ResolvePins(const Graph& graph, const Mesh& mesh,
+                                               const std::vector<Pin>& pins);
+
+}  // namespace spmd

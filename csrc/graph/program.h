@@ -1,0 +1,31 @@
+#pragma once
+
+#include <variant>
+
+#include "graph/plan.h"
+
+namespace spmd {
+
+// A plan in the order that it runs. Instructions read and write slots, each of which holds one
+// value in one layout. Slot i, for a value's id i, holds it in the plan's layout.
+struct Program {
+  // Reshards a value for an input of a node or, where `input` is -1, for a pin on its output.
+  struct Move {
+    int node, input, value;
+    int from_slot, to_slot;
+  };
+  struct Run {
+    int node;
+    ValueIds input_slots, output_slots;
+  };
+
+  std::vector<std::variant<Move, Run>> instructions;
+  std::vector<Layout> slot_layouts;
+};
+
+// A value is resharded to each layout once, from the copy that is cheapest to start from.
+Program Schedule(const Plan& plan);
+
+std::vector<Collective> ListCollectives(const Plan& plan, const Program& program);
+
+}  // namespace spmd

@@ -1,0 +1,187 @@
+// Propagation has four passes:
+//
+//   1. Spread the pins' cuts through each op's factors, in both directions, until nothing changes.
+//      An axis that has not reached a value is unknown there, not replicated.
+//   2. Going backward, keep of each value's cuts those that all its users can take, and note the
+//      axes along which a user needs it whole.
+//   3. Going forward, give each op its cheapest strategy, counting the way to those wanted layouts.
+//   4. Store each open input as its users need it, so that it never takes part in a collective.
+#include "graph/propagate.h"
+
+#include <deque>
+
+#include "rule/cheapest.h"
+
+namespace spmd {
+namespace {
+
+using LayoutRefs = SmallVector<const Layout*, 4>;
+
+// Removes the cuts over `axes`, and those inside them, which would be left strided.
+void Uncut(Layout& layout, AxisSet axes, const Mesh& mesh) {
+  int dim = -1;
+  for (const Cut& cut : layout.cuts) {
+    if (cut.dim == dim) axes.add(cut.axis);
+    if (axes.contains(cut.axis) && mesh.size(cut.axis) > 1) dim = cut.dim;
+  }
+  layout.Erase(axes);
+}
+
+class Propagation {
+ public:
+  Propagation(const Graph& graph, const Mesh& mesh, std::vector<std::optional<Layout>> pins)
+      : graph_(graph), mesh_(mesh), pins_(std::move(pins)), neighbors_(pins_.size()) {
+    for (size_t id = 0; id < pins_.size(); ++id) {
+      wants_.push_back(pins_[id] ? Want{*pins_[id], mesh.axes()}
+                                 : Want{Layout::Replicated(graph.values()[id].type.rank()), {}});
+    }
+    for (int id = 0; id < std::ssize(graph.nodes()); ++id) {
+      for (int value : graph.nodes()[id].inputs) neighbors_[value].push_back(id);
+      for (int value : graph.nodes()[id].outputs) neighbors_[value].push_back(id);
+    }
+  }
+
+  void Run(Plan& plan) {
+    SpreadCuts();
+    SettleWants();
+    ChooseStrategies(plan);
+    StoreOpenInputs(plan);
+  }
+
+ private:
+  Strategy Merged(const Node& node, const std::vector<Want>& inputs) const {
+    LayoutRefs in, out;
+    for (int value : node.inputs) in.push_back(&inputs[value].layout);
+    for (int value : node.outputs) out.push_back(&wants_[value].layout);
+    return Merge(node.op->sig, mesh_, in, out);
+  }
+
+  // Adds the offered cuts along axes that are still unknown, and says whether there were any.
+  bool Fill(int value, const Layout& offered) {
+    if (pins_[value]) return false;
+    Layout& layout = wants_[value].layout;
+    const Shape& shape = graph_.values()[value].type.shape;
+    const int before = layout.cuts.size();
+    int refused = -1;
+    for (const Cut& cut : offered.cuts) {
+      if (cut.dim == refused || layout.cuts.contains(cut)) continue;
+      if (!layout.Find(cut.axis)) {
+        layout.Insert(cut, mesh_);
+        if (Fits(layout.CutsOf(cut.dim), shape[cut.dim], mesh_)) continue;
+        layout.Erase(AxisSet::Of(cut.axis));
+      }
+      refused = cut.dim;
+    }
+    return layout.cuts.size() > before;
+  }
+
+  void SpreadCuts() {
+    std::deque<int> work;
+    std::vector<bool> is_queued(graph_.nodes().size(), true);
+    for (int id = 0; id < std::ssize(graph_.nodes()); ++id) work.push_back(id);
+    for (; !work.empty(); work.pop_front()) {
+      const int id = work.front();
+      const Node& node = graph_.nodes()[id];
+      const Strategy strategy = Merged(node, wants_);
+      const auto offer = [&](int value, const Layout& layout) {
+        if (!Fill(value, layout)) return;
+        for (int neighbor : neighbors_[value]) {
+          if (!is_queued[neighbor]) work.push_back(neighbor);
+          is_queued[neighbor] = true;
+        }
+      };
+      for (int i = 0; i < node.inputs.size(); ++i) offer(node.inputs[i], InputLayout(node.op->sig, i, strategy));
+      for (int i = 0; i < node.outputs.size(); ++i) offer(node.outputs[i], OutputLayout(node.op->sig, i, strategy));
+      is_queued[id] = false;
+    }
+  }
+
+  void SettleWants() {
+    const std::vector<Want> spread = wants_;
+    for (auto node = graph_.nodes().rbegin(); node != graph_.nodes().rend(); ++node) {
+      const Signature& sig = node->op->sig;
+      Strategy strategy = Merged(*node, spread);
+      AxisSet whole_in_outputs = mesh_.axes();
+      for (int i = 0; i < node->outputs.size(); ++i) {
+        const Want& want = wants_[node->outputs[i]];
+        const Layout made = OutputLayout(sig, i, strategy);
+        Uncut(strategy.factors, made.cut_axes() & DifferingAxes(made, want.layout), mesh_);
+        whole_in_outputs = whole_in_outputs & (want.axes - want.layout.used_axes());
+      }
+      for (int i = 0; i < node->inputs.size(); ++i) {
+        const int value = node->inputs[i];
+        if (pins_[value]) continue;
+        const Layout needed = InputLayout(sig, i, strategy);
+        const AxisSet whole = (strategy.factors.cut_axes() | whole_in_outputs) - needed.cut_axes();
+        Want& want = wants_[value];
+        const AxisSet known_whole = want.axes - want.layout.cut_axes();
+        Uncut(want.layout, DifferingAxes(want.layout, needed), mesh_);
+        want.axes = want.layout.cut_axes() | known_whole | whole;
+      }
+    }
+  }
+
+  void ChooseStrategies(Plan& plan) const {
+    for (const Want& want : wants_) plan.layouts.push_back(want.layout);
+    // Once a pending reduction has been carried out for one user, the rest start from its result.
+    std::vector<Layout> latest = plan.layouts;
+    for (const Node& node : graph_.nodes()) {
+      const Signature& sig = node.op->sig;
+      LayoutRefs inputs;
+      SmallVector<Want, 2> outputs;
+      AxisSet cut, pending, needed_whole;
+      for (int value : node.inputs) {
+        inputs.push_back(&latest[value]);
+        cut |= latest[value].cut_axes();
+        pending |= latest[value].partial;
+        if (!pins_[value]) needed_whole |= wants_[value].axes - wants_[value].layout.cut_axes();
+      }
+      for (int value : node.outputs) outputs.push_back(wants_[value]);
+      // New cuts stay off idle axes, and off those along which an operand is needed whole anyway.
+      const Situation situation = {inputs, outputs, cut | (pending - needed_whole), false};
+      const Strategy& strategy = plan.strategies.emplace_back(Cheapest(sig, mesh_, situation));
+
+      for (int i = 0; i < node.inputs.size(); ++i) {
+        Layout& layout = latest[node.inputs[i]];
+        if (layout.partial.empty()) continue;
+        if (Layout needed = InputLayout(sig, i, strategy); needed.partial.empty()) layout = needed;
+      }
+      for (int i = 0; i < node.outputs.size(); ++i) {
+        const int value = node.outputs[i];
+        if (!pins_[value]) plan.layouts[value] = latest[value] = OutputLayout(sig, i, strategy);
+      }
+    }
+  }
+
+  void StoreOpenInputs(Plan& plan) const {
+    std::vector<bool> is_used(pins_.size());
+    for (size_t id = 0; id < graph_.nodes().size(); ++id) {
+      const Node& node = graph_.nodes()[id];
+      for (int i = 0; i < node.inputs.size(); ++i) {
+        const int value = node.inputs[i];
+        if (pins_[value] || graph_.values()[value].kind == ValueKind::kResult) continue;
+        const Layout needed = InputLayout(node.op->sig, i, plan.strategies[id]);
+        Layout& stored = plan.layouts[value];
+        if (!is_used[value]) stored = needed;
+        is_used[value] = true;
+        Uncut(stored, stored.partial | DifferingAxes(stored, needed), mesh_);
+      }
+    }
+  }
+
+  const Graph& graph_;
+  const Mesh& mesh_;
+  const std::vector<std::optional<Layout>> pins_;
+  std::vector<SmallVector<int, 4>> neighbors_;  // The nodes that make or use each value.
+  std::vector<Want> wants_;
+};
+
+}  // namespace
+
+Plan Propagate(std::shared_ptr<const Graph> graph, MeshPtr mesh, const std::vector<Pin>& pins) {
+  Plan plan = {std::move(graph), std::move(mesh), {}, {}};
+  Propagation(*plan.graph, *plan.mesh, ResolvePins(*plan.graph, *plan.mesh, pins)).Run(plan);
+  return plan;
+}
+
+}  // namespace spmd

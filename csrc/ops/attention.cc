@@ -1,0 +1,129 @@
+#include "ops/common.h"
+
+namespace spmd {
+namespace {
+
+// The head dim of the queries and of the keys and values. With fewer key heads, each serves a group
+// of query heads: [kv_heads, group] against [kv_heads].
+std::pair<Factor, Factor> Heads(SignatureBuilder& sig, int64_t heads, int64_t kv_heads) {
+  if (heads == kv_heads || heads < 0 || kv_heads < 0) {
+    const Factor all = sig.Add("heads", heads == kv_heads ? kMap : kWhole, heads);
+    return {all, heads == kv_heads ? all : sig.Whole(kv_heads)};
+  }
+  if (kv_heads == 0 || heads % kv_heads != 0) {
+    Fail("the ", heads, " query heads are not divisible by the ", kv_heads, " key and value heads.");
+  }
+  const Factor shared = kv_heads == 1 ? sig.Whole(1) : sig.Map("heads", kv_heads);
+  return {sig.Product({shared, sig.Map("group", heads / kv_heads)}), shared};
+}
+
+// A causal mask depends on where a rank's queries start.
+Factor Queries(SignatureBuilder& sig, bool is_causal) {
+  const Factor queries = sig.Map("queries");
+  sig.info(queries).needs_contiguous = is_causal;
+  return queries;
+}
+
+// softmax(q k^T + mask) v, for q of shape [..., heads, queries, features].
+Signature Attention(const OpCall& op) {
+  const Operand &q = op.input("query", 2), &k = op.input("key", 2), &v = op.input("value", 2);
+  const bool is_grouped = op.Bool("enable_gqa") && std::min({q.rank(), k.rank(), v.rank()}) > 2;
+  const bool drops = op.Number("dropout_p") > 0;
+  const int inner = is_grouped ? 3 : 2;
+  SignatureBuilder sig(op);
+  const Factors batch = sig.Map(
+      "batch", Broadcast(q.shape().drop_back(inner), Broadcast(k.shape().drop_back(inner), v.shape().drop_back(inner))));
+  Factors heads, key_heads, value_heads;
+  if (is_grouped && k.size(-3) == v.size(-3)) {
+    const auto [all, shared] = Heads(sig, q.size(-3), k.size(-3));
+    heads = {all};
+    key_heads = value_heads = {shared};
+  } else if (is_grouped) {
+    heads = {sig.Whole()}, key_heads = {sig.Whole()}, value_heads = {sig.Whole()};
+  }
+  const Factor queries = Queries(sig, op.Bool("is_causal")), keys = sig.Whole(), features = sig.Whole();
+  // Ranks that share a row of scores would have to drop the same ones.
+  const Factor values = drops ? sig.Whole() : sig.Map("values");
+
+  sig.BroadcastInput(q, {batch, heads, queries, features}, batch.size());
+  sig.BroadcastInput(k, {batch, key_heads, keys, features}, batch.size());
+  sig.BroadcastInput(v, {batch, value_heads, keys, values}, batch.size());
+  if (op.has_input("attn_mask")) sig.BroadcastInput("attn_mask", {batch, heads, queries, keys});
+  sig.Output("out", {batch, heads, queries, values}, q.dtype());
+  sig.LinearIn({v});
+  if (op.Bool("is_causal")) sig.Kernel("causal_attention", {queries});
+  if (drops) sig.Random();
+  return sig.Build();
+}
+
+// Paddle's form, for q of shape [batch, queries, heads, features].
+Signature FlashAttention(const OpCall& op) {
+  const Operand &q = op.input("q", 4, 4), &k = op.input("k", 4, 4);
+  SignatureBuilder sig(op);
+  const Factor batch = sig.Map("batch"), keys = sig.Whole(), features = sig.Whole();
+  const auto [heads, kv_heads] = Heads(sig, q.size(2), k.size(2));
+  const Factor queries = op.Bool("causal") ? sig.Whole() : Queries(sig, false);
+  sig.info(queries).stock_kernel = false;
+  const Factor values = sig.Whole();
+
+  sig.Input(q, {batch, queries, heads, features});
+  sig.Input(k, {batch, keys, kv_heads, features});
+  sig.Input("v", {batch, keys, kv_heads, values});
+  if (op.has_input("fixed_seed_offset")) sig.WholeInput("fixed_seed_offset");
+  if (op.has_input("attn_mask")) sig.BroadcastInput("attn_mask", {batch, heads, queries, keys});
+  sig.Output("out", {batch, queries, heads, values}, q.dtype());
+  sig.Output("softmax", {batch, heads, queries, keys}, q.dtype());
+  sig.Output("softmax_lse", {batch, heads, queries}, StatisticType(q.dtype()));
+  sig.Placeholder("seed_offset", {2}, DType::kI64);
+  if (op.Number("dropout") > 0 && !op.Bool("is_test")) sig.Random();
+  return sig.Build();
+}
+
+// Rotates q, k and v, of shape [batch, positions, heads, features], by angles that depend on the
+// position. Positions can be cut when the angles or their ids come as inputs.
+Signature Rotary(const OpCall& op) {
+  const Operand& q = op.input("q", 4, 4);
+  const bool has_ids = op.has_input("position_ids"), has_table = op.has_input("sin") && op.has_input("cos");
+  const int position_dim = op.Bool("time_major") ? 0 : 1;
+  const bool rows_are_positions = has_table && !has_ids && op.input("sin", 2).size(op.input("sin").rank() == 4) == q.size(position_dim);
+  SignatureBuilder sig(op);
+  const Factor batch = sig.Map("batch"), features = sig.Whole();
+  const Factor positions = (has_table && has_ids) || rows_are_positions ? sig.Map("positions") : sig.Whole();
+  const int64_t kv_count = op.has_input("k") ? op.input("k", 4, 4).size(2) : q.size(2);
+  const auto [heads, kv_heads] = Heads(sig, q.size(2), kv_count);
+  for (const char* name : {"q", "k", "v"}) {
+    if (!op.has_input(name)) {
+      sig.Placeholder(Cat("out_", name), {}, q.dtype());
+      continue;
+    }
+    const Factors dims = Factors{batch, *name == 'q' ? heads : kv_heads, features}.Inserting(position_dim, positions);
+    sig.Input(name, dims);
+    sig.Output(Cat("out_", name), dims, q.dtype());
+  }
+  for (const char* name : {"sin", "cos"}) {
+    if (!op.has_input(name)) continue;
+    const Operand& table = op.input(name, 2, 4);
+    Factors dims = sig.Whole(table.shape());
+    if (rows_are_positions) dims[table.rank() == 4] = positions;
+    if (table.rank() == 4 && table.size(0) != 1) dims[0] = batch;
+    sig.Input(table, dims);
+  }
+  if (has_ids) sig.Input("position_ids", {batch, positions});
+  return sig.Build();
+}
+
+}  // namespace
+
+void AddAttentionRules(Registry& rules) {
+  rules.Add("flash_attention",
+            "Tensor q, Tensor k, Tensor v, Tensor? fixed_seed_offset, Tensor? attn_mask, float dropout=0, "
+            "bool causal=False, bool return_softmax=False, bool is_test=False, str? rng_name", FlashAttention);
+  rules.Add("fused_rotary_position_embedding",
+            "Tensor q, Tensor? k, Tensor? v, Tensor? sin, Tensor? cos, Tensor? position_ids, "
+            "bool use_neox_rotary_style=True, bool time_major=False, float rotary_emb_base=10000", Rotary);
+  rules.Aten("scaled_dot_product_attention",
+             "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float dropout_p=0, bool is_causal=False, "
+             "float? scale, bool enable_gqa=False", Attention);
+}
+
+}  // namespace spmd

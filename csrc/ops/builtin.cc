@@ -1,0 +1,23 @@
+#include "ops/builtin.h"
+
+#include "ops/common.h"
+
+namespace spmd {
+
+Registry& DefaultRegistry() {
+  // Never destroyed: it may hold Python rules, which cannot be released after Python has exited.
+  static Registry& registry = *[] {
+    auto* rules = new Registry;
+    for (const auto add :
+         {AddAttentionRules, AddConvolutionRules, AddCreationRules, AddCrossEntropyRules,
+          AddEinsumRules, AddEmbeddingRules, AddGatherRules, AddMatmulRules, AddNormRules,
+          AddPointwiseRules, AddPoolingRules, AddReductionRules, AddReplicatedRules,
+          AddReshapeRules, AddScanRules, AddScatterRules, AddSliceRules, AddTileRules}) {
+      add(*rules);
+    }
+    return rules;
+  }();
+  return registry;
+}
+
+}  // namespace spmd

@@ -1,0 +1,119 @@
+#include "ops/common.h"
+
+namespace spmd {
+
+Factors BroadcastAll(SignatureBuilder& sig, const OpCall& op) {
+  Shape shape;
+  for (const Operand& input : op.inputs()) shape = Broadcast(shape, input.shape());
+  const Factors dims = sig.Map("d", shape);
+  for (const Operand& input : op.inputs()) sig.BroadcastInput(input, dims);
+  return dims;
+}
+
+Factors Along(SignatureBuilder& sig, const Shape& shape, const Ints& dims, std::string_view name,
+              FactorKind kind, ReduceOp op) {
+  Factors factors;
+  for (int dim = 0; dim < shape.size(); ++dim) {
+    factors.push_back(dims.contains(dim) ? sig.Add(name, kind, shape[dim], op) : sig.Map("d", shape[dim]));
+  }
+  return factors;
+}
+
+Factors WholeAlong(SignatureBuilder& sig, const Shape& shape, const Ints& dims) {
+  return Along(sig, shape, dims, "whole", kWhole);
+}
+
+Factors Pick(const Factors& factors, const Ints& dims) {
+  Factors picked;
+  for (int64_t dim : dims) {
+    if (dim < factors.size()) picked.push_back(factors[dim]);  // A scalar answers to dim 0.
+  }
+  return picked;
+}
+
+Factors Reduced(SignatureBuilder& sig, const Factors& factors, const Ints& dims, bool keepdim) {
+  Factors left;
+  for (int dim = 0; dim < factors.size(); ++dim) {
+    if (!dims.contains(dim)) left.push_back(factors[dim]);
+    if (dims.contains(dim) && keepdim) left.push_back(sig.Whole(1));
+  }
+  return left;
+}
+
+Ints Range(int64_t first, int64_t last) {
+  Ints range;
+  for (int64_t i = first; i < last; ++i) range.push_back(i);
+  return range;
+}
+
+void LinearInAll(SignatureBuilder& sig, const OpCall& op, ReduceOps ops) {
+  SmallVector<SignatureBuilder::InputRef, 4> inputs;
+  inputs.append(op.inputs());
+  sig.LinearIn(inputs, ops);
+}
+
+void MaskedOutput(SignatureBuilder& sig, const OpCall& op, int index, const char* name, const Factors& dims) {
+  const Ints mask = op.IntList("output_mask");
+  index < mask.size() && mask[index] ? sig.Output(name, dims) : sig.Placeholder(name, {0}, op.inputs()[0].dtype());
+}
+
+Factor Rows(SignatureBuilder& sig, const Operand& table, int dim) {
+  return sig.Add("rows", table.dtype() == DType::kBool ? kWhole : kLookup, table.size(dim));
+}
+
+void LookupKernel(SignatureBuilder& sig, Factor rows, const Operand& ids, int first_dim, bool wraps) {
+  sig.Kernel("lookup", {rows}, {ids.index, first_dim, wraps});
+}
+
+void CheckIndices(const OpCall& op, const Operand& indices) {
+  if (IsInexact(indices.dtype())) Fail(op.NameOf(indices), " must hold integers, got ", indices.dtype(), ".");
+}
+
+DType ResultType(const OpCall& op) {
+  // Tensors with dims outrank 0-d ones, which outrank numbers, unless those are of a higher class.
+  std::optional<DType> tiers[3];
+  const auto join = [&](int tier, DType dtype) { tiers[tier] = Promote(tiers[tier].value_or(dtype), dtype); };
+  for (const Operand& input : op.inputs()) {
+    if (input.dtype() == DType::kUnknown) return DType::kUnknown;
+    join(input.rank() == 0, input.dtype());
+  }
+  for (int i = 0; i < std::ssize(op.schema().params); ++i) {
+    if (op.schema().params[i].type != ParamType::kOperand) continue;
+    if (std::holds_alternative<bool>(op.attr(i))) join(2, DType::kBool);
+    if (std::holds_alternative<int64_t>(op.attr(i))) join(2, DType::kI64);
+    if (std::holds_alternative<double>(op.attr(i))) join(2, DType::kF32);
+    if (std::holds_alternative<Complex>(op.attr(i))) join(2, DType::kC64);
+  }
+  DType result = DType::kUnknown;
+  for (const std::optional<DType>& tier : tiers) {
+    if (tier && ClassOf(*tier) > ClassOf(result)) result = IsInexact(result) ? ComplexOf(result) : *tier;
+  }
+  return result;
+}
+
+DType AtLeastFloat(DType dtype) { return IsExact(dtype) ? DType::kF32 : dtype; }
+
+DType StatisticType(DType dtype) { return Promote(dtype, DType::kF32); }
+
+Ints PerDim(const OpCall& op, std::string_view param, int count, int64_t fallback, int64_t least) {
+  constexpr int64_t kLargest = int64_t{1} << 31;
+  Ints values = op.IntList(param);
+  for (int64_t value : values) {
+    if (value < least || value > kLargest) {
+      Fail("each entry of ", op.ShownName(param), " must be between ", least, " and 2^31, got ", value, ".");
+    }
+  }
+  if (values.size() <= 1) return Ints(count, values.empty() ? fallback : values[0]);
+  if (values.size() != count) Fail(op.ShownName(param), " needs 1 or ", count, " entries, got ", values, ".");
+  return values;
+}
+
+int64_t IntAtLeast(const OpCall& op, std::string_view param, int64_t least, int64_t fallback) {
+  const int64_t value = op.Int(param, fallback);
+  if (value < least || value > kMaxElements) {
+    Fail(op.ShownName(param), " must be between ", least, " and 2^57, got ", value, ".");
+  }
+  return value;
+}
+
+}  // namespace spmd

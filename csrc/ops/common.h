@@ -1,0 +1,75 @@
+// What the op families share.
+#pragma once
+
+#include "rule/builder.h"
+#include "rule/registry.h"
+#include "rule/shard.h"
+
+namespace spmd {
+
+using enum FactorKind;
+using enum ReduceOp;
+
+// Binds every input to the dims that they all broadcast to.
+Factors BroadcastAll(SignatureBuilder& sig, const OpCall& op);
+
+// Factors for a shape: those of `dims` are called `name` and are of `kind`, and the rest are maps.
+Factors Along(SignatureBuilder& sig, const Shape& shape, const Ints& dims, std::string_view name,
+              FactorKind kind, ReduceOp op = kSum);
+// The same, with `dims` whole.
+Factors WholeAlong(SignatureBuilder& sig, const Shape& shape, const Ints& dims);
+
+Factors Pick(const Factors& factors, const Ints& dims);
+// What a reduction over `dims` leaves.
+Factors Reduced(SignatureBuilder& sig, const Factors& factors, const Ints& dims, bool keepdim);
+Ints Range(int64_t first, int64_t last);
+
+// Linear in all the inputs together, as ops that only move elements are in any reduction.
+void LinearInAll(SignatureBuilder& sig, const OpCall& op, ReduceOps ops = ReduceOps::Any());
+
+// An output of a backward op, which is not computed if `output_mask` turns it off.
+void MaskedOutput(SignatureBuilder& sig, const OpCall& op, int index, const char* name, const Factors& dims);
+
+// A dim of a table that ids index: rank by rank, unless zeros cannot stand for what others hold.
+Factor Rows(SignatureBuilder& sig, const Operand& table, int dim);
+// The ids' dims start at `first_dim` in the output. `wraps` lets negative ids count from the end.
+void LookupKernel(SignatureBuilder& sig, Factor rows, const Operand& ids, int first_dim, bool wraps = false);
+void CheckIndices(const OpCall& op, const Operand& indices);
+
+// The dtype of arithmetic on all tensor and number operands, as PyTorch promotes them.
+DType ResultType(const OpCall& op);
+DType AtLeastFloat(DType dtype);
+// Statistics of half-precision tensors are taken in f32.
+DType StatisticType(DType dtype);
+
+// A list attr with one entry for each of `count` dims; a single entry serves them all.
+Ints PerDim(const OpCall& op, std::string_view param, int count, int64_t fallback, int64_t least);
+// An int attr that must lie in [least, kMaxElements].
+int64_t IntAtLeast(const OpCall& op, std::string_view param, int64_t least, int64_t fallback = 0);
+
+// Fixes a rule's further arguments, to register one function under several meanings.
+template <class... Params, class... Args>
+Registry::Describe With(Signature (*rule)(const OpCall&, Params...), Args... args) {
+  return [=](const OpCall& op) { return rule(op, args...); };
+}
+
+void AddAttentionRules(Registry& rules);
+void AddConvolutionRules(Registry& rules);
+void AddCreationRules(Registry& rules);
+void AddCrossEntropyRules(Registry& rules);
+void AddEinsumRules(Registry& rules);
+void AddEmbeddingRules(Registry& rules);
+void AddGatherRules(Registry& rules);
+void AddMatmulRules(Registry& rules);
+void AddNormRules(Registry& rules);
+void AddPointwiseRules(Registry& rules);
+void AddPoolingRules(Registry& rules);
+void AddReductionRules(Registry& rules);
+void AddReplicatedRules(Registry& rules);
+void AddReshapeRules(Registry& rules);
+void AddScanRules(Registry& rules);
+void AddScatterRules(Registry& rules);
+void AddSliceRules(Registry& rules);
+void AddTileRules(Registry& rules);
+
+}  // namespace spmd

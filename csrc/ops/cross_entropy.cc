@@ -1,0 +1,112 @@
+#include "ops/common.h"
+
+namespace spmd {
+namespace {
+
+// The values are the "cross_entropy" kernel's options.
+enum Scores { kLogits, kLogProbabilities, kProbabilities };
+enum Reduction { kNoReduction, kMean, kTotal };
+
+// Over cut classes, each sample's largest logit is combined first, and then its sums: of the
+// exponentials, of the labelled scores, and `extra_sums` more where labels carry weights.
+void CombineClasses(SignatureBuilder& sig, Factor classes, const Factors& batch, Scores scores,
+                    int extra_sums, DType dtype) {
+  sig.info(classes).needs_contiguous = true;
+  if (scores == kLogits) sig.AllReduce("each sample's largest logit", {classes}, batch, kMax, StatisticType(dtype));
+  sig.AllReduce("each sample's sums", {classes}, batch, kSum, StatisticType(dtype), 1 + (scores == kLogits) + extra_sums);
+}
+
+// Paddle's form: a loss for each sample, and the softmax. Hard labels have size 1 along `axis`.
+Signature SoftmaxCrossEntropy(const OpCall& op) {
+  const Operand &x = op.input("x", 1), &label = op.input("label");
+  const int axis = op.Dim("axis", x.rank(), -1);
+  const bool is_soft = op.Bool("soft_label"), use_softmax = op.Bool("use_softmax", true);
+  if (!is_soft) CheckIndices(op, label);
+  SignatureBuilder sig(op);
+  const Factors dims = Along(sig, x.shape(), {axis}, "classes", kStat), batch = dims.Without(axis);
+  const Factors per_sample = dims.With(axis, sig.Whole(1));
+  const Factor classes = dims[axis];
+
+  sig.Input(x, dims);
+  sig.Input(label, is_soft ? dims : label.rank() == batch.size() ? batch : per_sample);
+  if (use_softmax) {
+    sig.Output("softmax", dims, x.dtype());
+  } else {
+    sig.Placeholder("softmax", {}, x.dtype());
+  }
+  sig.Output("loss", per_sample, x.dtype());
+  const Scores scores = use_softmax ? kLogits : kProbabilities;
+  CombineClasses(sig, classes, batch, scores, is_soft, x.dtype());
+  sig.Kernel("cross_entropy", {classes}, {scores, is_soft, kNoReduction});
+
+  FactorInfo& info = sig.info(classes);
+  if (axis != x.rank() - 1) info.refusal = "Paddle's kernel can cut the softmax axis only if it is the last";
+  if (!use_softmax) info.refusal = "Paddle's kernel cannot cut the softmax axis with use_softmax=False";
+  if (is_soft) info.refusal = "Paddle's kernel cannot cut the softmax axis with soft_label=True";
+  info.stock_kernel = !info.refusal;
+  sig.paddle().last_operand_first = true;
+  return sig.Build();
+}
+
+Reduction ReductionOf(const OpCall& op) {
+  const int64_t reduction = op.Int("reduction");
+  if (reduction < kNoReduction || reduction > kTotal) Fail("reduction must be 0 (none), 1 (mean) or 2 (sum), got ", reduction, ".");
+  return Reduction(reduction);
+}
+
+// PyTorch's form: x is [N, C, ...] or [C]. A mean divides by the weight of the labels that are not
+// ignored, over all ranks, which leaves a partial sum.
+Signature ClassLoss(const OpCall& op, Scores scores) {
+  const Operand &x = op.input("x", 1), &label = op.input("label");
+  const int axis = x.rank() > 1;
+  const bool is_soft = scores == kLogits && label.rank() == x.rank() && !IsExact(label.dtype());
+  if (!is_soft) CheckIndices(op, label);
+  const Reduction reduction = ReductionOf(op);
+  SignatureBuilder sig(op);
+  const Factors batch = sig.Add("batch", reduction ? kReduce : kMap, x.shape().slice(0, axis));
+  const Factor classes = sig.Stat("classes");
+  const Factors samples = {batch, sig.Add("batch", reduction ? kReduce : kMap, x.shape().from(axis + 1))};
+  const Factors dims = samples.Inserting(axis, classes);
+
+  sig.Input(x, dims);
+  sig.Input(label, is_soft ? dims : label.rank() == 1 && !axis ? Factors{sig.Whole(1)} : samples);
+  if (op.has_input("weight")) sig.Input("weight", {classes});
+  sig.Output("loss", reduction ? Factors() : samples, x.dtype());
+  CombineClasses(sig, classes, samples, scores, is_soft ? 1 : 2 * op.has_input("weight"), x.dtype());
+  if (reduction == kMean && !is_soft) sig.AllReduce("the count of labels", samples, {}, kSum, StatisticType(x.dtype()));
+  sig.Kernel("cross_entropy", reduction == kMean ? dims : Factors{classes}, {scores, is_soft, reduction});
+  return sig.Build();
+}
+
+// A loss that compares its inputs element by element.
+Signature ElementwiseLoss(const OpCall& op) {
+  const Reduction reduction = ReductionOf(op);
+  SignatureBuilder sig(op);
+  const Factors dims = BroadcastAll(sig, op);
+  for (Factor factor : dims) sig.info(factor).kind = reduction ? kReduce : kMap;
+  sig.Output("loss", reduction ? Factors() : dims, RealPart(ResultType(op)));
+  if (reduction == kMean) sig.Kernel("mean_loss", dims);
+  return sig.Build();
+}
+
+}  // namespace
+
+void AddCrossEntropyRules(Registry& rules) {
+  rules.Add("cross_entropy_with_softmax softmax_with_cross_entropy",
+            "Tensor x, Tensor label, bool soft_label=False, bool use_softmax=True, "
+            "bool numeric_stable_mode=True, int ignore_index=-100, int axis=-1",
+            SoftmaxCrossEntropy);
+  rules.Add("c_softmax_with_cross_entropy",
+            "Tensor x, Tensor label, int ignore_index=-100, int rank=0, int nranks=1, int ring_id=0", SoftmaxCrossEntropy);
+
+  const std::string classes = "Tensor self, Tensor label|target, Tensor? weight, int reduction=1, int ignore_index=-100";
+  rules.Aten("cross_entropy_loss", classes + ", float label_smoothing=0", With(ClassLoss, kLogits));
+  rules.Aten("nll_loss nll_loss_nd nll_loss2d", classes, With(ClassLoss, kLogProbabilities));
+  rules.Aten("mse_loss l1_loss soft_margin_loss", "Tensor self, Tensor target, int reduction=1", ElementwiseLoss);
+  rules.Aten("smooth_l1_loss huber_loss", "Tensor self, Tensor target, int reduction=1, float beta|delta=1", ElementwiseLoss);
+  rules.Aten("binary_cross_entropy", "Tensor self, Tensor target, Tensor? weight, int reduction=1", ElementwiseLoss);
+  rules.Aten("binary_cross_entropy_with_logits",
+             "Tensor self, Tensor target, Tensor? weight, Tensor? pos_weight, int reduction=1", ElementwiseLoss);
+}
+
+}  // namespace spmd

@@ -1,0 +1,133 @@
+#include "ops/common.h"
+
+namespace spmd {
+namespace {
+
+// out[..., m, n] = sum over k of x[..., m, k] * y[..., k, n], plus a bias. A 1-D operand is just k.
+// `x_rank` and `y_rank`, unless 0, are the only ranks that this spelling takes.
+Signature Matmul(const OpCall& op, int x_rank, int y_rank) {
+  const Operand& x = op.input("x", std::max(x_rank, 1), x_rank ? x_rank : kMaxRank);
+  const Operand& y = op.input("y", std::max(y_rank, 1), y_rank ? y_rank : kMaxRank);
+  SignatureBuilder sig(op);
+  const Factors batch = sig.Map("batch", Broadcast(x.shape().drop_back(2), y.shape().drop_back(2)));
+  const Factors m = x.rank() > 1 ? Factors{sig.Map("m")} : Factors();
+  const Factors n = y.rank() > 1 ? Factors{sig.Map("n")} : Factors();
+  const Factor k = sig.Reduce("k");
+
+  sig.BroadcastInput(x, op.Bool("trans_x") ? Factors{batch, k, m} : Factors{batch, m, k}, batch.size());
+  sig.BroadcastInput(y, op.Bool("trans_y") ? Factors{batch, n, k} : Factors{batch, k, n}, batch.size());
+  sig.Output("out", {batch, m, n});
+  if (op.has_input("bias")) sig.Addend("bias", {batch, m, n});
+  if (const std::string activation = op.Str("activation"); activation.empty() || activation == "none") {
+    sig.LinearIn({x});  // Separate groups: a product of two partial sums is wrong.
+    sig.LinearIn({y});
+  } else {
+    sig.info(k).kind = kWhole;
+  }
+
+  for (Factor factor : batch) sig.info(factor).precedence = 3;
+  if (!m.empty()) sig.info(m[0]).precedence = n.empty() || sig.size(m[0]) >= sig.size(n[0]) ? 2 : 1;
+  if (!n.empty()) sig.info(n[0]).precedence = m.empty() || sig.size(m[0]) < sig.size(n[0]) ? 2 : 1;
+  sig.paddle().larger_axis_wins = true;
+  return sig.Build();
+}
+
+// out[..., n] = sum over k of x[..., k] * weight[n, k], plus bias[n].
+Signature Linear(const OpCall& op) {
+  const Operand &x = op.input("x", 1), &weight = op.input("weight", 1, 2);
+  SignatureBuilder sig(op);
+  const Factors batch = sig.Map("batch", x.shape().drop_back());
+  const Factors n = weight.rank() == 2 ? Factors{sig.Map("n")} : Factors();
+  const Factor k = sig.Reduce("k");
+
+  sig.Input(x, {batch, k});
+  sig.Input(weight, op.Bool("transpose_weight", true) ? Factors{n, k} : Factors{k, n});
+  sig.Output("out", {batch, n});
+  sig.LinearIn({x});
+  sig.LinearIn({weight});
+  if (op.has_input("bias")) sig.Addend("bias", {batch, n});
+  return sig.Build();
+}
+
+// Rows of x, sorted by expert, times their expert's matrix. `offs` holds where each expert's rows
+// end. With the experts cut, a rank fills its own experts' rows and leaves the rest zero.
+Signature GroupedMatmul(const OpCall& op) {
+  const Operand &x = op.input("x", 2, 3), &y = op.input("y", 2, 3);
+  SignatureBuilder sig(op);
+  const Factor m = sig.Map("m"), n = sig.Map("n"), k = sig.Reduce("k");
+  if (x.rank() == 3 && y.rank() == 3) {
+    const Factor experts = sig.Map("experts");
+    sig.Input(x, {experts, m, k});
+    sig.Input(y, {experts, k, n});
+    sig.Output("out", {experts, m, n}, op.Get("out_dtype", x.dtype()));
+    sig.Kernel("grouped_matmul", {m, n, k});
+  } else if (x.rank() == 2 && y.rank() == 3) {
+    const Factor experts = sig.Lookup("experts");
+    sig.info(m).needs_contiguous = true;
+    sig.Input(x, {m, k});
+    sig.Input(y, {experts, k, n});
+    sig.Input("offs", {sig.Whole(y.size(0))});
+    sig.Output("out", {m, n}, op.Get("out_dtype", x.dtype()));
+    sig.Kernel("grouped_matmul", {experts, m, n, k});
+  } else {
+    Fail("only a 3-D second operand, one matrix for each expert, has a rule.");
+  }
+  if (op.has_input("bias")) Fail("a bias has no rule here; add it after the op.");
+  sig.LinearIn({x});
+  sig.LinearIn({y});
+  return sig.Build();
+}
+
+// out[..., i, j] = the distance between x[..., i, :] and y[..., j, :].
+Signature PairwiseDistance(const OpCall& op) {
+  const Operand &x = op.input("x1", 2), &y = op.input("x2", 2);
+  SignatureBuilder sig(op);
+  const Factors batch = sig.Map("batch", Broadcast(x.shape().drop_back(2), y.shape().drop_back(2)));
+  const Factor i = sig.Map("i"), j = sig.Map("j");
+  const Factor k = op.Number("p") == 1 ? sig.Reduce("k") : sig.Whole();
+  sig.BroadcastInput(x, {batch, i, k}, batch.size());
+  sig.BroadcastInput(y, {batch, j, k}, batch.size());
+  sig.Output("out", {batch, i, j});
+  return sig.Build();
+}
+
+// The distance between each pair of rows of x.
+Signature RowDistances(const OpCall& op) {
+  const int64_t rows = op.input("x", 2, 2).size(0);
+  SignatureBuilder sig(op);
+  sig.Input("x", {sig.Whole(), op.Number("p") == 1 ? sig.Reduce("k") : sig.Whole()});
+  sig.Output("out", {sig.Whole(rows < 0 ? kUnknownSize : MulSizes(rows, rows - 1) / 2)});
+  return sig.Build();
+}
+
+}  // namespace
+
+void AddMatmulRules(Registry& rules) {
+  rules.Add("matmul matmul_v2",
+            "Tensor x, Tensor y, bool trans_x|transpose_x|trans_x=False, bool trans_y|transpose_y|trans_y=False", With(Matmul, 0, 0));
+  rules.Add("bmm", "Tensor x, Tensor y", With(Matmul, 3, 3));
+  rules.Add("fused_gemm_epilogue",
+            "Tensor x, Tensor y, Tensor bias, bool trans_x=False, bool trans_y=False, str activation=none",
+            With(Matmul, 0, 2));
+  rules.Add("linear", "Tensor x, Tensor weight, Tensor? bias", Linear);
+  rules.Add("linear_v2", "Tensor input, Tensor weight, Tensor bias, bool transpose_weight=False", Linear);
+
+  rules.Aten("matmul", "Tensor self, Tensor y|other", With(Matmul, 0, 0));
+  rules.Aten("mm", "Tensor self, Tensor y|mat2", With(Matmul, 2, 2));
+  rules.Aten("bmm", "Tensor self, Tensor y|mat2", With(Matmul, 3, 3));
+  rules.Aten("mv", "Tensor self, Tensor y|vec", With(Matmul, 2, 1));
+  rules.Aten("dot", "Tensor self, Tensor y|tensor", With(Matmul, 1, 1));
+  const auto biased = [](std::string_view x, std::string_view y) {
+    return Cat("Tensor bias|self, Tensor x|", x, ", Tensor y|", y, ", Scalar beta=1, Scalar alpha=1");
+  };
+  rules.Aten("addmm", biased("mat1", "mat2"), With(Matmul, 2, 2));
+  rules.Aten("addmv", biased("mat", "vec"), With(Matmul, 2, 1));
+  rules.Aten("baddbmm", biased("batch1", "batch2"), With(Matmul, 3, 3));
+  rules.Aten("linear", "Tensor input, Tensor weight, Tensor? bias", Linear);
+  rules.Aten("_grouped_mm", "Tensor self, Tensor y|mat2, Tensor? offs, Tensor? bias, dtype? out_dtype", GroupedMatmul);
+  rules.Add("transformers.grouped_mm_fallback", "Tensor input, Tensor y|weight, Tensor offs", GroupedMatmul);
+  rules.Aten("cdist _cdist_forward", "Tensor x1, Tensor x2, float p=2, int? compute_mode", PairwiseDistance);
+  rules.Aten("pdist _pdist_forward", "Tensor self, float p=2", RowDistances);
+}
+
+}  // namespace spmd

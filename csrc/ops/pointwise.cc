@@ -1,0 +1,340 @@
+// Ops that work element by element on inputs that broadcast.
+#include "ops/common.h"
+
+namespace spmd {
+namespace {
+
+enum Result { kSame, kFloat, kBool, kReal, kFirst };
+
+// Which inputs may be partial.
+enum Linear {
+  kNever,
+  kAlone,     // Any one of them, as in a product.
+  kLeading,   // The first, as in a quotient.
+  kTogether,  // All at once, as in a sum.
+  kCopies,    // The only one, by any reduction.
+  kLargest,
+  kSmallest,
+};
+
+DType ResultOf(const OpCall& op, Result result) {
+  switch (result) {
+    case kFloat:
+      return op.has_attr("rounding_mode") ? ResultType(op) : AtLeastFloat(ResultType(op));
+    case kBool:
+      return DType::kBool;
+    case kReal:
+      return RealPart(ResultType(op));
+    case kFirst:
+      return op.Get("dtype", op.input("x").dtype());
+    default:
+      return ResultType(op);
+  }
+}
+
+// Whether a number other than zero stands where a tensor could.
+bool HasNumberOperand(const OpCall& op) {
+  return std::ranges::any_of(op.schema().params, [&](const Param& param) {
+    return param.type == ParamType::kOperand && op.Number(param.names[0]) != 0;
+  });
+}
+
+Signature Pointwise(const OpCall& op, Result result, Linear linear) {
+  SignatureBuilder sig(op);
+  sig.Output("out", BroadcastAll(sig, op), ResultOf(op, result));
+  if (linear == kAlone) {
+    for (const Operand& input : op.inputs()) sig.LinearIn({input});
+  }
+  if (linear == kLeading && !op.inputs().empty() && op.inputs()[0].param == 0 &&
+      !op.has_attr("rounding_mode") && op.Number("bias") == 0) {
+    sig.LinearIn({op.inputs()[0]});
+  }
+  if (linear == kTogether && !HasNumberOperand(op)) LinearInAll(sig, op, kSum);
+  if (linear == kCopies) {
+    const bool is_cast = ResultOf(op, result) != op.inputs()[0].dtype();
+    LinearInAll(sig, op, is_cast ? kSum : ReduceOps::Any());
+  }
+  if (linear == kLargest || linear == kSmallest) LinearInAll(sig, op, linear == kLargest ? kMax : kMin);
+  return sig.Build();
+}
+
+// Takes each element from one of two operands, by the input `condition`.
+Signature Select(const OpCall& op) {
+  SignatureBuilder sig(op);
+  const bool is_fill = op.schema().Find("value") >= 0;
+  sig.Output("out", BroadcastAll(sig, op), ResultOf(op, is_fill ? kFirst : kSame));
+  SmallVector<SignatureBuilder::InputRef, 4> branches;
+  for (const Operand& input : op.inputs()) {
+    if (&input != &op.input("condition")) branches.push_back(input);
+  }
+  if (!branches.empty() && !HasNumberOperand(op)) sig.LinearIn(branches);
+  return sig.Build();
+}
+
+// The result has x's shape and dtype and none of its values.
+Signature Overwrite(const OpCall& op) {
+  SignatureBuilder sig(op);
+  const Factors dims = sig.Map("d", op.input("x").shape());
+  for (const Operand& input : op.inputs()) sig.BroadcastInput(input, dims);
+  sig.Output("out", dims, ResultOf(op, kFirst));
+  sig.Unread("x");
+  if (op.has_input("src")) sig.LinearIn({"src"});
+  return sig.Build();
+}
+
+// Takes its dtype from an input that is otherwise unread.
+Signature CastLike(const OpCall& op) {
+  SignatureBuilder sig(op);
+  const Factors dims = sig.Map("d", op.input("x").shape());
+  sig.Input("x", dims);
+  sig.Input("other", sig.Add("unread", kStat, op.input("other").shape()));
+  sig.Output("out", dims, op.input("other").dtype());
+  sig.LinearIn({"x"});
+  sig.Unread("other");
+  return sig.Build();
+}
+
+Signature WithSecondOutput(const OpCall& op, const char* name, DType dtype, bool is_random) {
+  SignatureBuilder sig(op);
+  Shape shape = op.input("x").shape();
+  if (op.has_input("y")) shape = Broadcast(shape, op.input("y").shape());
+  const Factors dims = sig.Map("d", shape);
+  for (const Operand& input : op.inputs()) {
+    op.NameOf(input) == "seed_tensor" ? sig.WholeInput(input) : sig.BroadcastInput(input, dims);
+  }
+  sig.Output("out", dims, op.input("x").dtype());
+  if (op.has_input("y")) {
+    sig.Placeholder(name, {2}, dtype);
+  } else {
+    sig.Output(name, dims, dtype);
+  }
+  if (is_random) sig.Random();
+  return sig.Build();
+}
+
+// silu(x) * y, or, given x alone, the same of its two halves. `glu` has a sigmoid in place of silu.
+Signature Gated(const OpCall& op) {
+  if (op.has_input("y")) return Pointwise(op, kSame, kNever);
+  const Operand& x = op.input("x", 1);
+  const int dim = op.Dim("dim", x.rank(), -1);
+  SignatureBuilder sig(op);
+  const Factors dims = sig.Map("d", x.shape()).With(dim, sig.Map("half"));
+  sig.Input(x, dims.With(dim, sig.Product({sig.Whole(2), dims[dim]})));
+  sig.Output("out", dims);
+  return sig.Build();
+}
+
+// Mixes each label with a prior over the classes, by default 1 / their number.
+Signature SmoothLabels(const OpCall& op) {
+  const Operand& x = op.input("x", 1);
+  const bool has_prior = op.has_input("prior_dist");
+  SignatureBuilder sig(op);
+  const Factors dims = WholeAlong(sig, x.shape(), has_prior ? Ints() : Ints{x.rank() - 1});
+  sig.Input(x, dims);
+  if (has_prior) sig.BroadcastInput("prior_dist", dims);
+  sig.Output("out", dims);
+  return sig.Build();
+}
+
+Registry::Describe Marked(Registry::Describe describe, bool Signature::* flag) {
+  return [=](const OpCall& op) {
+    Signature sig = describe(op);
+    sig.*flag = true;
+    if (sig.is_in_place && !(op.has_input("x") && ShapesAgree(sig.inputs[0].type.shape, sig.outputs[0].type.shape))) {
+      Fail("an in-place op's first operand must be a tensor of the result's shape, ", sig.outputs[0].type.shape, ".");
+    }
+    if (sig.is_in_place) sig.outputs[0].type.dtype = sig.inputs[0].type.dtype;
+    return sig;
+  };
+}
+
+Registry::Describe Random(Registry::Describe describe) { return Marked(std::move(describe), &Signature::is_random); }
+
+class Table {
+ public:
+  explicit Table(Registry& rules) : rules_(rules) {}
+
+  void Paddle(std::string_view names, std::string_view schema, Result result = kSame, Linear linear = kNever) {
+    rules_.Add(names, schema, With(Pointwise, result, linear));
+  }
+  // For ATen ops that have no in-place form.
+  void Pure(std::string_view names, std::string_view schema, Result result = kSame, Linear linear = kNever) {
+    rules_.Aten(names, schema, With(Pointwise, result, linear));
+  }
+  void Aten(std::string_view names, std::string_view schema, Result result = kSame, Linear linear = kNever) {
+    Aten(names, schema, With(Pointwise, result, linear));
+  }
+  // Adds `name` and its in-place form: `name_`, or `__iname__` for `__name__`.
+  void Aten(std::string_view names, std::string_view schema, const Registry::Describe& describe) {
+    rules_.Aten(names, schema, describe);
+    std::vector<std::string> in_place = Split(names, ' ');
+    for (std::string& name : in_place) name = name.starts_with("__") ? Cat("__i", name.substr(2)) : name + "_";
+    rules_.Aten(Join(in_place, " "), schema, Marked(describe, &Signature::is_in_place));
+  }
+
+ private:
+  Registry& rules_;
+};
+
+void AddPaddleNames(Registry& rules) {
+  Table table(rules);
+  constexpr std::string_view kUnary = "Tensor x", kBinary = "Operand x, Operand y";
+  table.Paddle("ceil floor relu relu6 sign square trunc bitwise_not elementwise_unary", kUnary);
+  table.Paddle("acos acosh asin asinh atan atanh cos cosh digamma erf erfinv exp expm1 hardswish lgamma log log10 "
+               "log1p log2 logsigmoid reciprocal rsqrt sigmoid silu sin sinh softsign sqrt swish tan tanh tanh_shrink",
+               kUnary, kFloat);
+  table.Paddle("abs", kUnary, kReal);
+  table.Paddle("logical_not", kUnary, kBool);
+  table.Paddle("conj", kUnary, kSame, kLeading);
+  table.Paddle("assign", kUnary, kSame, kCopies);
+  table.Paddle("cast", "Tensor x, dtype dtype", kFirst, kCopies);
+  table.Paddle("scale", "Tensor x, Scalar scale=1, Scalar bias=0, bool bias_after_scale=True", kSame, kLeading);
+  table.Paddle("celu elu", "Tensor x, float alpha=1");
+  table.Paddle("clip", "Tensor x, Scalar? min, Scalar? max");
+  table.Paddle("gelu", "Tensor x, bool approximate=False");
+  table.Paddle("hardshrink softshrink", "Tensor x, float threshold=5e-1");
+  table.Paddle("hardsigmoid", "Tensor x, float slope=2e-1, float offset=5e-1");
+  table.Paddle("hardtanh", "Tensor x, float t_min=0, float t_max=24");
+  table.Paddle("leaky_relu", "Tensor x, float negative_slope=2e-2");
+  table.Paddle("logit", "Tensor x, float eps=1e-6");
+  table.Paddle("mish", "Tensor x, float lambda=20");
+  table.Paddle("round", "Tensor x, int decimals=0");
+  table.Paddle("selu", "Tensor x, float? scale, float? alpha");
+  table.Paddle("softplus", "Tensor x, float beta=1, float threshold=20");
+  table.Paddle("stanh", "Tensor x, float scale_a=67e-2, float scale_b=17159e-4");
+  table.Paddle("thresholded_relu", "Tensor x, float threshold=1, float value=0");
+  table.Paddle("pow", "Operand x, Operand y=1");
+
+  table.Paddle("add elementwise_add subtract", kBinary, kSame, kTogether);
+  table.Paddle("add_n", "Tensor[] inputs", kSame, kTogether);
+  table.Paddle("multiply elementwise_mul", kBinary, kSame, kAlone);
+  table.Paddle("divide elementwise_div", kBinary, kFloat, kLeading);
+  table.Paddle("maximum", kBinary, kSame, kLargest);
+  table.Paddle("minimum", kBinary, kSame, kSmallest);
+  table.Paddle("bitwise_and bitwise_or bitwise_xor elementwise_binary elementwise_pow floor_divide fmax fmin "
+               "heaviside remainder trunc_divide", kBinary);
+  table.Paddle("equal not_equal greater_than greater_equal less_than less_equal logical_and logical_or logical_xor", kBinary, kBool);
+  rules.Add("where", "Tensor condition, Operand x, Operand y", Select);
+  rules.Add("fill", "Tensor x, Scalar value=0", Overwrite);
+  rules.Add("swiglu", "Tensor x, Tensor? y", Gated);
+  rules.Add("label_smooth", "Tensor x|label, Tensor? prior_dist, float epsilon=0", SmoothLabels);
+
+  const std::string dropout = "Tensor? seed_tensor, Scalar p=5e-1, bool is_test=False, str mode=upscale_in_train, int seed=0, bool fix_seed=False";
+  rules.Add("bernoulli poisson", kUnary, Random(With(Pointwise, kSame, kNever)));
+  rules.Add("dropout", "Tensor x, " + dropout, With(WithSecondOutput, "mask", DType::kU8, true));
+  rules.Add("fused_dropout_add", "Tensor x, Tensor y, " + dropout, With(WithSecondOutput, "seed_offset", DType::kI64, true));
+}
+
+void AddAtenUnary(Registry& rules) {
+  Table table(rules);
+  constexpr std::string_view kUnary = "Tensor self";
+  table.Aten("bitwise_not ceil floor frac hardsigmoid hardswish mish relu relu6 selu sgn sign silu square trunc", kUnary);
+  table.Aten("acos acosh asin asinh atan atanh cos cosh digamma erf erfc erfinv exp exp2 expm1 i0 lgamma log log10 "
+             "log1p log2 reciprocal rsqrt sigmoid sin sinc sinh sqrt tan tanh", kUnary, kFloat);
+  table.Pure("log_sigmoid special_airy_ai special_bessel_j0 special_bessel_j1 special_bessel_y0 special_bessel_y1 "
+             "special_entr special_erfcx special_i0e special_i1 special_i1e special_log_ndtr special_modified_bessel_i0 "
+             "special_modified_bessel_i1 special_modified_bessel_k0 special_modified_bessel_k1 special_ndtr special_ndtri "
+             "special_scaled_modified_bessel_k0 special_scaled_modified_bessel_k1 special_spherical_bessel_j0", kUnary, kFloat);
+  table.Aten("abs", kUnary, kReal);
+  rules.Aten("angle", kUnary, [](const OpCall& op) { return Pointwise(op, IsExact(op.input("x").dtype()) ? kFloat : kReal, kNever); });
+  table.Aten("logical_not", kUnary, kBool);
+  table.Pure("isfinite isinf isnan isneginf isposinf signbit", kUnary, kBool);
+  table.Aten("neg conj_physical", kUnary, kSame, kLeading);
+  table.Pure("_conj _conj_physical", kUnary, kSame, kLeading);
+  table.Aten("deg2rad rad2deg", kUnary, kFloat, kLeading);
+  table.Pure("alias clone contiguous detach lift_fresh_copy positive", kUnary, kSame, kCopies);
+  table.Pure("_to_copy", "Tensor self, dtype? dtype, bool non_blocking=False", kFirst, kCopies);
+  rules.Aten("type_as", "Tensor self, Tensor other", CastLike);
+
+  table.Aten("celu", "Tensor self, Scalar alpha=1");
+  table.Aten("elu", "Tensor self, Scalar alpha=1, Scalar scale=1, Scalar input_scale=1");
+  table.Aten("gelu", "Tensor self, str approximate=none");
+  table.Pure("hardshrink softshrink", "Tensor self, Scalar lambd=5e-1");
+  table.Aten("hardtanh", "Tensor self, Scalar min_val=-1, Scalar max_val=1");
+  table.Aten("leaky_relu", "Tensor self, Scalar negative_slope=1e-2");
+  table.Aten("logit", "Tensor self, float? eps", kFloat);
+  table.Aten("mvlgamma", "Tensor self, int p", kFloat);
+  table.Aten("nan_to_num", "Tensor self, float? nan, float? posinf, float? neginf");
+  table.Pure("polygamma", "int n, Tensor self", kFloat);
+  rules.Aten("polygamma_", "Tensor self, int n", Marked(With(Pointwise, kFloat, kNever), &Signature::is_in_place));
+  table.Aten("round", "Tensor self, int decimals=0");
+  table.Pure("softplus", "Tensor self, Scalar beta=1, Scalar threshold=20");
+  table.Aten("threshold", "Tensor self, Scalar threshold, Scalar value");
+  rules.Aten("frexp", kUnary, With(WithSecondOutput, "exponent", DType::kI32, false));
+  rules.Aten("glu", "Tensor self, int dim=-1", Gated);
+
+  table.Aten("fill", "Tensor self, Operand value", Overwrite);
+  table.Aten("copy", "Tensor self, Tensor src, bool non_blocking=False", Overwrite);
+  table.Aten("zero", kUnary, Overwrite);
+  rules.Aten("empty_like ones_like zeros_like", "Tensor self, dtype? dtype", Overwrite);
+  rules.Aten("full_like", "Tensor self, Scalar fill_value, dtype? dtype", Overwrite);
+
+  const Registry::Describe random = Random(With(Pointwise, kFirst, kNever));
+  rules.Aten("rand_like randn_like", "Tensor self, dtype? dtype", Random(Overwrite));
+  table.Aten("uniform", "Tensor self, float from=0, float to=1", Random(Overwrite));
+  rules.Aten("normal_functional", "Tensor self, float mean=0, float std=1", Random(Overwrite));
+  table.Aten("exponential", "Tensor self, float lambd=1", Random(Overwrite));
+  table.Aten("bernoulli", "Tensor self, Operand? p", random);
+  rules.Aten("poisson", kUnary, random);
+  table.Aten("dropout", "Tensor input, float p, bool train", random);
+  table.Aten("rrelu", "Tensor self, Scalar? lower, Scalar? upper, bool training=False", random);
+  rules.Aten("native_dropout", "Tensor input, float p, bool? train", With(WithSecondOutput, "mask", DType::kBool, true));
+}
+
+void AddAtenWithOperands(Registry& rules) {
+  Table table(rules);
+  constexpr std::string_view kBinary = "Operand self, Operand other";
+  table.Aten("add sub", "Operand self, Operand other, Scalar alpha=1", kSame, kTogether);
+  table.Pure("rsub", "Operand self, Operand other, Scalar alpha=1", kSame, kTogether);
+  table.Aten("mul", kBinary, kSame, kAlone);
+  table.Aten("div true_divide", "Operand self, Operand other, str? rounding_mode", kFloat, kLeading);
+  table.Pure("maximum max", "Tensor self, Tensor other", kSame, kLargest);
+  table.Pure("minimum min", "Tensor self, Tensor other", kSame, kSmallest);
+  table.Aten("bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift __and__ __or__ __xor__ "
+             "__lshift__ __rshift__ floor_divide fmod remainder gcd lcm hypot nextafter igamma igammac", kBinary);
+  table.Pure("fmax fmin logaddexp logaddexp2", kBinary);
+  table.Aten("atan2 copysign ldexp xlogy", kBinary, kFloat);
+  table.Pure("special_xlog1py special_zeta", kBinary, kFloat);
+  table.Aten("eq ne ge gt le lt logical_and logical_or logical_xor", kBinary, kBool);
+  table.Pure("isclose", "Tensor self, Tensor other, float rtol=1e-5, float atol=1e-8, bool equal_nan=False", kBool);
+  table.Aten("heaviside", "Tensor self, Tensor values");
+  table.Aten("pow", "Operand self, Operand exponent");
+  table.Aten("float_power", "Operand self, Operand exponent", [](const OpCall& op) {
+    Signature sig = Pointwise(op, kSame, kNever);
+    sig.outputs[0].type.dtype = Promote(sig.outputs[0].type.dtype, DType::kF64);
+    return sig;
+  });
+  for (const char* kind : {"t", "u", "v", "w"}) {
+    table.Pure(Cat("special_chebyshev_polynomial_", kind, " special_shifted_chebyshev_polynomial_", kind), "Operand x, Operand n", kFloat);
+  }
+  table.Pure("special_hermite_polynomial_h special_hermite_polynomial_he special_laguerre_polynomial_l "
+             "special_legendre_polynomial_p", "Operand x, Operand n", kFloat);
+
+  table.Aten("clamp clip", "Tensor self, Operand? min, Operand? max");
+  table.Aten("clamp_min", "Tensor self, Operand min");
+  table.Aten("clamp_max", "Tensor self, Operand max");
+  table.Aten("lerp", "Tensor self, Tensor end, Operand weight");
+  table.Aten("addcdiv addcmul", "Tensor self, Tensor tensor1, Tensor tensor2, Scalar value=1");
+  rules.Aten("where", "Tensor condition, Operand self, Operand other", Select);
+  table.Aten("masked_fill", "Tensor self, Tensor condition|mask, Operand value", Select);
+
+  const auto backward = [&](std::string_view names, std::string_view rest) {
+    table.Pure(names, Cat("Tensor grad_output, ", rest), kSame, kLeading);
+  };
+  backward("sigmoid_backward tanh_backward", "Tensor output");
+  backward("silu_backward", "Tensor self");
+  backward("gelu_backward", "Tensor self, str approximate=none");
+  backward("logit_backward", "Tensor self, float? eps");
+  backward("threshold_backward", "Tensor self, Scalar threshold");
+  backward("native_dropout_backward", "Tensor mask, float scale");
+}
+
+}  // namespace
+
+void AddPointwiseRules(Registry& rules) {
+  AddPaddleNames(rules);
+  AddAtenUnary(rules);
+  AddAtenWithOperands(rules);
+}
+
+}  // namespace spmd

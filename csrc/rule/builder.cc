@@ -1,0 +1,263 @@
+#include "rule/builder.h"
+
+#include "rule/shard.h"
+
+namespace spmd {
+
+SignatureBuilder::SignatureBuilder(const OpCall& op) : op_(op) {
+  for (const Operand& input : op.inputs()) {
+    sig_.inputs.emplace_back().type = input.type;
+    is_bound_.push_back(false);
+  }
+}
+
+Factor SignatureBuilder::Add(std::string_view name, FactorKind kind, int64_t size, ReduceOp op) {
+  if (size < kUnsized) Fail("the size of ", name, " cannot be negative, got ", size, ".");
+  FactorInfo& factor = sig_.factors.emplace_back(std::string(name), size, kind, op);
+  factor.needs_contiguous = kind == FactorKind::kLookup;
+  factor.stock_kernel = kind != FactorKind::kStat && kind != FactorKind::kLookup;
+  return {sig_.factors.size() - 1};
+}
+
+Factors SignatureBuilder::Add(std::string_view name, FactorKind kind, const Shape& sizes, ReduceOp op) {
+  Factors factors;
+  for (int64_t size : sizes) {
+    if (size < kUnknownSize) Fail("the shape ", sizes, " has the negative size ", size, ".");
+    factors.push_back(Add(name, kind, size, op));
+  }
+  return factors;
+}
+
+SmallVector<int, 4> SignatureBuilder::Members(Factor factor) const {
+  return factor.id >= 0 ? SmallVector<int, 4>{factor.id} : products_[-1 - factor.id];
+}
+
+Factor SignatureBuilder::Product(const Factors& factors) {
+  SmallVector<int, 4> members;
+  for (Factor factor : factors) {
+    for (int id : Members(factor)) {
+      // Leaving these out keeps uneven cuts open to a factor that is, in effect, alone.
+      const FactorInfo& member = sig_.factors[id];
+      if (member.kind != FactorKind::kWhole || member.size != 1) members.push_back(id);
+    }
+  }
+  if (members.size() <= 1) return members.empty() ? Whole(1) : Factor{members[0]};
+  products_.push_back(std::move(members));
+  return {-products_.size()};
+}
+
+int64_t SignatureBuilder::size(Factor factor) const {
+  if (factor.id >= 0) return sig_.factors[factor.id].size;
+  int64_t product = 1;
+  for (int id : Members(factor)) {
+    if (sig_.factors[id].size == kUnsized) return kUnsized;
+    product = MulSizes(product, sig_.factors[id].size);
+  }
+  return product;
+}
+
+const Operand& SignatureBuilder::Resolve(InputRef input) const {
+  return input.input ? *input.input : op_.input(input.name);
+}
+
+void SignatureBuilder::AddParts(OperandInfo& operand, int dim, Factor factor) {
+  if (factor.id >= 0) return operand.parts.push_back({dim, factor.id, 1});
+  for (int id : Members(factor)) {
+    operand.parts.push_back({dim, id, 1});
+    sig_.factors[id].needs_even = true;
+  }
+}
+
+void SignatureBuilder::BindSize(const Operand& input, int dim, Factor factor) {
+  const int64_t given = input.size(dim), expected = size(factor);
+  if (given == expected) return;
+  if (factor.id >= 0 && expected < 0) {
+    info(factor).size = given;
+    return;
+  }
+  const SmallVector<int, 4> members = Members(factor);
+  if (expected == kUnsized) {  // The one member without a size takes what is left.
+    int64_t known = 1;
+    FactorInfo* open = nullptr;
+    for (int id : members) {
+      FactorInfo& member = sig_.factors[id];
+      if (member.size == kUnsized && open) {
+        Fail("dim ", dim, " of ", op_.NameOf(input), " does not settle the sizes of both ", open->name,
+             " and ", member.name, "; give one a size, or bind it first.");
+      }
+      if (member.size == kUnsized) open = &member;
+      if (member.size != kUnsized) known = MulSizes(known, member.size);
+    }
+    if (given >= 0 && known >= 0 && (known == 0 ? given != 0 : given % known != 0)) {
+      Fail("dim ", dim, " of ", op_.NameOf(input), " has size ", given, ", which is not divisible by ",
+           known, ".");
+    }
+    open->size = given < 0 || known <= 0 ? kUnknownSize : given / known;
+  } else if (!SizesAgree(given, expected)) {
+    std::string origin;
+    for (const Operand& other : op_.inputs()) {
+      for (const Part& part : sig_.inputs[other.index].parts) {
+        if (origin.empty() && part.factor == factor.id && other.size(part.dim) == expected) {
+          origin = Cat(" to match dim ", part.dim, " of ", op_.NameOf(other));
+        }
+      }
+    }
+    Fail("shapes do not match: dim ", dim, " of ", op_.NameOf(input), " has size ", given,
+         ", but must be ", expected, origin, ".");
+  }
+}
+
+void SignatureBuilder::BindInput(InputRef ref, const Factors& dims, int broadcast_count) {
+  const Operand& input = Resolve(ref);
+  const int missing = dims.size() - input.rank();
+  if (missing < 0 || missing > broadcast_count) {
+    Fail(op_.NameOf(input), " must have rank ", broadcast_count && missing < 0 ? "at most " : "",
+         dims.size(), ", got rank ", input.rank(), ".");
+  }
+  if (std::exchange(is_bound_[input.index], true)) {
+    Fail("the rule binds the input ", op_.NameOf(input), " twice.");
+  }
+  for (int dim = 0; dim < input.rank(); ++dim) {
+    const Factor factor = dims[missing + dim];
+    if (missing + dim < broadcast_count && input.size(dim) == 1) {
+      if (const int64_t full = size(factor); full != 1 && full != kUnsized) continue;
+    }
+    BindSize(input, dim, factor);
+    AddParts(sig_.inputs[input.index], dim, factor);
+  }
+}
+
+void SignatureBuilder::WholeInput(InputRef input) { Input(input, Whole(Resolve(input).shape())); }
+
+void SignatureBuilder::Addend(InputRef input, const Factors& dims) {
+  BroadcastInput(input, dims);
+  sig_.inputs[Resolve(input).index].is_addend = true;
+}
+
+void SignatureBuilder::Output(std::string_view name, const Factors& dims) {
+  DType dtype = op_.inputs().empty() ? DType::kUnknown : op_.inputs()[0].dtype();
+  for (const Operand& input : op_.inputs()) dtype = Promote(dtype, input.dtype());
+  Output(name, dims, dtype);
+}
+
+void SignatureBuilder::Output(std::string_view name, const Factors& dims, DType dtype) {
+  OperandInfo& output = sig_.outputs.emplace_back();
+  output.name = name;
+  output.type.dtype = dtype;
+  output.type.shape.resize(dims.size(), 1);  // Build fills in the sizes.
+  for (int dim = 0; dim < dims.size(); ++dim) AddParts(output, dim, dims[dim]);
+}
+
+void SignatureBuilder::Placeholder(std::string_view name, const Shape& shape, DType dtype) {
+  Output(name, Whole(shape), dtype);
+  sig_.outputs.back().is_placeholder = true;
+}
+
+void SignatureBuilder::LinearIn(const SmallVector<InputRef, 4>& inputs, ReduceOps ops) {
+  LinearGroup& group = sig_.linear_groups.emplace_back();
+  group.ops = ops;
+  for (InputRef input : inputs) group.inputs.push_back(Resolve(input).index);
+}
+
+void SignatureBuilder::AllReduce(std::string_view name, const Factors& over, const Factors& dims,
+                                 ReduceOp op, DType dtype, int64_t count) {
+  Statistic statistic = {std::string(name), {}, {}, count, op, dtype};
+  for (Factor factor : over) statistic.over.append(Members(factor));
+  for (Factor factor : dims) statistic.dims.append(Members(factor));
+  sig_.statistics.push_back(std::move(statistic));
+}
+
+void SignatureBuilder::Bind(std::string_view param, std::function<Attr(const Shard&)> value) {
+  const int index = op_.schema().Find(param);
+  if (index >= 0) sig_.bindings.emplace_back(index, std::move(value));
+}
+
+void SignatureBuilder::Kernel(std::string_view name, const Factors& factors, Ints options) {
+  sig_.kernel = {std::string(name), {}, std::move(options)};
+  for (Factor factor : factors) sig_.kernel.factors.append(Members(factor));
+  for (int id : sig_.kernel.factors) sig_.factors[id].stock_kernel = false;
+}
+
+void SignatureBuilder::Unread(InputRef input) {
+  LinearIn({input}, ReduceOps::Any());
+  sig_.linear_groups.back().is_unread = true;
+}
+
+void SignatureBuilder::BindOutputShape(std::string_view param) {
+  Bind(param, [](const Shard& shard) { return shard.output_shape(0); });
+}
+
+// Works out where each factor starts in its dim, and an output's (input < 0) shape.
+void SignatureBuilder::Locate(OperandInfo& operand, int input) {
+  const auto name = [&] { return input < 0 ? operand.name : op_.NameOf(op_.inputs()[input]); };
+  int dim = -1;
+  int64_t blocks = 1;
+  for (Part& part : operand.parts) {
+    FactorInfo& factor = sig_.factors[part.factor];
+    if (factor.size == kUnsized) {
+      Fail("the rule gives ", name(), " the factor ", factor.name,
+           ", which has no size; bind it to an input's dim, or give it one.");
+    }
+    if (factor.kind != FactorKind::kWhole &&
+        std::find_if(operand.parts.begin(), &part, [&](const Part& earlier) {
+          return earlier.factor == part.factor;
+        }) != &part) {
+      Fail("the rule uses the factor ", factor.name, " twice in ", name(),
+           "; only a whole factor may repeat.");
+    }
+    factor.is_used = true;
+    if (std::exchange(dim, part.dim) != part.dim) blocks = 1;
+    part.blocks = blocks > 0 ? blocks : kUnknownSize;
+    if (blocks <= 0 || (factor.needs_even && factor.size == 0)) factor.kind = FactorKind::kWhole;
+    blocks = MulSizes(blocks, factor.size);
+    if (input < 0) operand.type.shape[dim] = blocks;
+  }
+}
+
+void SignatureBuilder::CheckOutputsKeepMapFactors() const {
+  for (const OperandInfo& input : sig_.inputs) {
+    for (const Part& part : input.parts) {
+      if (sig_.factors[part.factor].kind != FactorKind::kMap) continue;
+      for (const OperandInfo& output : sig_.outputs) {
+        if (output.is_placeholder || output.Has(part.factor)) continue;
+        Fail("the rule drops the map factor ", sig_.FactorName(part.factor), " from ", output.name,
+             "; keep it there, or make it a reduce, lookup, stat or whole factor.");
+      }
+    }
+  }
+}
+
+// Addends of a bool do not add, and integer addends may wrap or be truncated in another dtype.
+void SignatureBuilder::DropNonLinearCasts() {
+  for (LinearGroup& group : sig_.linear_groups) {
+    if (group.is_unread) continue;
+    for (int input : group.inputs) {
+      const DType from = sig_.inputs[input].type.dtype;
+      if (from == DType::kBool) group.ops = group.ops & (ReduceOps(ReduceOp::kMax) | ReduceOp::kMin);
+      for (const OperandInfo& output : sig_.outputs) {
+        const DType to = output.type.dtype;
+        if (from != to && !output.is_placeholder && (IsExact(from) || IsExact(to))) group.ops = {};
+      }
+    }
+  }
+}
+
+Signature SignatureBuilder::Build() {
+  if (sig_.outputs.empty()) Fail("the rule gives no output.");
+  for (const Operand& input : op_.inputs()) {
+    if (!is_bound_[input.index]) Fail("the rule says nothing of the input ", op_.NameOf(input), ".");
+    Locate(sig_.inputs[input.index], input.index);
+  }
+  for (OperandInfo& output : sig_.outputs) {
+    Locate(output, -1);
+    CheckShape(output.type.shape);
+  }
+  for (FactorInfo& factor : sig_.factors) {
+    if (!factor.is_used) factor.kind = FactorKind::kWhole;
+  }
+  CheckOutputsKeepMapFactors();
+  DropNonLinearCasts();
+  return std::move(sig_);
+}
+
+}  // namespace spmd

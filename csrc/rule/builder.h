@@ -1,0 +1,124 @@
+#pragma once
+
+#include <initializer_list>
+
+#include "rule/op_call.h"
+#include "rule/signature.h"
+
+namespace spmd {
+
+// A handle on a factor, or on a product of factors, of one builder.
+struct Factor {
+  int id;
+  friend bool operator==(const Factor&, const Factor&) = default;
+};
+
+// A list of dims. Braces concatenate: `{batch, k}` is the batch factors followed by k.
+class Factors : public SmallVector<Factor, 8> {
+ public:
+  using Base = SmallVector<Factor, 8>;
+  struct Piece {
+    Piece(const Factor& one) : first(&one), last(&one + 1) {}
+    Piece(const Base& many) : first(many.begin()), last(many.end()) {}
+    const Factor *first, *last;
+  };
+
+  Factors() {}
+  Factors(Base factors) : Base(std::move(factors)) {}
+  Factors(std::initializer_list<Piece> pieces) {
+    for (const Piece& piece : pieces) append(std::span(piece.first, piece.last));
+  }
+
+  // Copies with one dim replaced, removed or added.
+  Factors With(int dim, Factor factor) const { return {slice(0, dim), factor, from(dim + 1)}; }
+  Factors Without(int dim) const { return {slice(0, dim), from(dim + 1)}; }
+  Factors Inserting(int dim, Factor factor) const { return {slice(0, dim), factor, from(dim)}; }
+};
+
+// Builds a Signature and checks it, and the call's shapes against it, on the way.
+class SignatureBuilder {
+ public:
+  // The size of a factor that takes it from the first dim bound to it.
+  static constexpr int64_t kUnsized = -2;
+
+  // An input, by its parameter's name or as itself.
+  struct InputRef {
+    InputRef(const char* param) : name(param) {}
+    InputRef(const Operand& operand) : input(&operand) {}
+    std::string_view name;
+    const Operand* input = nullptr;
+  };
+
+  explicit SignatureBuilder(const OpCall& op);
+
+  Factor Add(std::string_view name, FactorKind kind, int64_t size, ReduceOp op = ReduceOp::kSum);
+  Factors Add(std::string_view name, FactorKind kind, const Shape& sizes, ReduceOp op = ReduceOp::kSum);
+
+  Factor Map(std::string_view name, int64_t size = kUnsized) { return Add(name, FactorKind::kMap, size); }
+  Factors Map(std::string_view name, const Shape& sizes) { return Add(name, FactorKind::kMap, sizes); }
+  Factor Reduce(std::string_view name, ReduceOp op = ReduceOp::kSum, int64_t size = kUnsized) {
+    return Add(name, FactorKind::kReduce, size, op);
+  }
+  Factor Lookup(std::string_view name, int64_t size = kUnsized) {
+    return Add(name, FactorKind::kLookup, size);
+  }
+  Factor Stat(std::string_view name, int64_t size = kUnsized) { return Add(name, FactorKind::kStat, size); }
+  Factor Whole(int64_t size = kUnsized) { return Add("whole", FactorKind::kWhole, size); }
+  Factors Whole(const Shape& sizes) { return Add("whole", FactorKind::kWhole, sizes); }
+  // One dim made of several factors, outermost first.
+  Factor Product(const Factors& factors);
+
+  int64_t size(Factor factor) const;
+  // For the less common properties of a factor that is not a product.
+  FactorInfo& info(Factor factor) { return sig_.factors[factor.id]; }
+  PaddleHabits& paddle() { return sig_.paddle; }
+
+  // Binds an input's dims, which sets or checks each factor's size.
+  void Input(InputRef input, const Factors& dims) { BindInput(input, dims, 0); }
+  // The same, but the input may lack leading dims, and may have size 1 in the first `count` dims.
+  void BroadcastInput(InputRef input, const Factors& dims, int count = kMaxRank) {
+    BindInput(input, dims, count);
+  }
+  void WholeInput(InputRef input);
+  // A broadcast input that is combined with the result once, such as a bias.
+  void Addend(InputRef input, const Factors& dims);
+
+  // The dtype defaults to the promotion of the inputs' dtypes.
+  void Output(std::string_view name, const Factors& dims);
+  void Output(std::string_view name, const Factors& dims, DType dtype);
+  void Placeholder(std::string_view name, const Shape& shape, DType dtype);
+
+  // The op commutes with a pending reduction that these inputs, and only they, share.
+  void LinearIn(const SmallVector<InputRef, 4>& inputs, ReduceOps ops = ReduceOp::kSum);
+  // When `over` is cut, the op all-reduces `count` values for each index of `dims`.
+  void AllReduce(std::string_view name, const Factors& over, const Factors& dims, ReduceOp op,
+                 DType dtype, int64_t count = 1);
+  // Gives each rank its own value of an attr, if this spelling of the op has it.
+  void Bind(std::string_view param, std::function<Attr(const Shard&)> value);
+  // Binds an attr that holds the first output's shape.
+  void BindOutputShape(std::string_view param);
+  // Names the sharded kernel that runs when one of `factors` is cut.
+  void Kernel(std::string_view name, const Factors& factors, Ints options = {});
+  // The op reads only this input's shape, so the input may be partial.
+  void Unread(InputRef input);
+  void Random() { sig_.is_random = true; }
+
+  Signature Build();
+
+ private:
+  const Operand& Resolve(InputRef input) const;
+  SmallVector<int, 4> Members(Factor factor) const;
+  void AddParts(OperandInfo& operand, int dim, Factor factor);
+  void BindInput(InputRef input, const Factors& dims, int broadcast_count);
+  void BindSize(const Operand& input, int dim, Factor factor);
+  void Locate(OperandInfo& operand, int input);
+  void CheckOutputsKeepMapFactors() const;
+  void DropNonLinearCasts();
+
+  const OpCall& op_;
+  Signature sig_;
+  SmallVector<SmallVector<int, 4>, 2> products_;  // A product's id is -1 minus its index.
+  SmallVector<bool, 8> is_bound_;  // For each input.
+};
+
+}  // namespace spmd

@@ -1,0 +1,258 @@
+#include "rule/cheapest.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "layout/reshard.h"
+#include "layout/text.h"
+
+namespace spmd {
+namespace {
+
+// The search settles one axis after another and keeps this many strategies between axes. That is
+// all of them for three axes, and bounds the work for more.
+constexpr size_t kBeamWidth = 256;
+
+// Less is better, field by field.
+struct Score {
+  Traffic traffic;
+  int carried_axes = 0;
+  int uneven_cuts = 0;
+  double bytes_now = 0;  // What is put off may never be needed.
+  int unmet_wants = 0;
+  int changed_axes = 0;
+
+  friend auto operator<=>(const Score&, const Score&) = default;
+};
+
+constexpr Score kWorst = {.traffic = {std::numeric_limits<double>::infinity(), 0}};
+
+bool RunsAsGiven(const Signature& sig, const Strategy& strategy, const Situation& situation) {
+  for (int i = 0; i < sig.inputs.size(); ++i) {
+    const Layout& given = *situation.inputs[i];
+    Layout needed = InputLayout(sig, i, strategy);
+    if (sig.inputs[i].is_addend) needed.Erase(needed.partial - given.partial);
+    if (needed != given) return false;
+  }
+  return true;
+}
+
+// The strategy under which no input moves, if there is one.
+std::optional<Strategy> AsGiven(const Signature& sig, const Mesh& mesh, const Situation& situation) {
+  Strategy strategy;
+  for (int i = 0; i < sig.inputs.size(); ++i) {
+    for (const Cut& given : situation.inputs[i]->cuts) {
+      const std::optional<Cut> cut = ToFactor(sig, sig.inputs[i], given);
+      if (!cut) return std::nullopt;
+      if (!strategy.factors.Find(cut->axis)) strategy.factors.Insert(*cut, mesh);
+    }
+  }
+  if (!IsLegal(sig, strategy, mesh)) return std::nullopt;
+  for (int i = 0; i < sig.inputs.size(); ++i) TryCarry(sig, strategy, i, *situation.inputs[i], mesh);
+  if (!RunsAsGiven(sig, strategy, situation)) return std::nullopt;
+  return strategy;
+}
+
+// Slicing the inputs is free, so outputs may as well be made in the layout that is wanted.
+void SliceTowardWants(const Signature& sig, const Mesh& mesh, std::span<const Want> wants,
+                      Strategy& strategy) {
+  for (size_t i = 0; i < wants.size(); ++i) {
+    AxisSet axes;
+    for (const Cut& wanted : wants[i].layout.cuts) {
+      const std::optional<Cut> cut = ToFactor(sig, sig.outputs[i], wanted);
+      if (!cut || sig.factors[cut->dim].kind != FactorKind::kMap) continue;
+      const auto needs_statistic = [&](const Statistic& s) { return s.over.contains(cut->dim); };
+      if (std::ranges::none_of(sig.statistics, needs_statistic)) axes.add(wanted.axis);
+    }
+    Adopt(sig, strategy, sig.outputs[i], wants[i].layout, mesh, axes);
+  }
+}
+
+class Search {
+ public:
+  Search(const Signature& sig, const Mesh& mesh, const Situation& situation)
+      : sig_(sig), mesh_(mesh), situation_(situation) {}
+
+  Strategy Run() {
+    SmallVector<Roles, 3> roles;
+    for (int axis : mesh_.axes()) roles.push_back(RolesOf(axis));
+    SmallVector<const Layout*, 4> wanted;
+    for (const Want& want : situation_.outputs) wanted.push_back(&want.layout);
+    Strategy best = Merge(sig_, mesh_, situation_.inputs, wanted);
+    Score best_score = Evaluate(best, kWorst);
+    if (best_score.traffic == Traffic()) return best;
+
+    std::vector<Strategy> beam(1), extended;
+    for (int axis : mesh_.axes() - mesh_.unit_axes()) {
+      if (roles[axis].empty()) continue;
+      Narrow(beam);
+      extended.clear();
+      for (const Strategy& strategy : beam) {
+        extended.push_back(strategy);
+        Extend(sig_, strategy, axis, roles[axis], mesh_, extended);
+      }
+      std::swap(beam, extended);
+    }
+    for (const Strategy& strategy : beam) {
+      if (const Score score = Evaluate(strategy, best_score); score < best_score) {
+        best_score = score;
+        best = strategy;
+      }
+    }
+    if (sig_.is_in_place && best_score == kWorst) {
+      Fail("an in-place op cannot change the layout of its first input, and this one cannot run on ",
+           FormatSpec(sig_.inputs[0].type, *situation_.inputs[0], &mesh_),
+           ". Reshard that input first, or use the op's out-of-place form.");
+    }
+    for (int i = 0; i < sig_.inputs.size(); ++i) {
+      Adopt(sig_, best, sig_.inputs[i], *situation_.inputs[i], mesh_, mesh_.unit_axes());
+    }
+    return best;
+  }
+
+ private:
+  // The roles that the operands give an axis come first, so that they win ties.
+  Roles RolesOf(int axis) {
+    Roles roles;
+    const auto add = [&](Role role) {
+      if (!roles.contains(role)) roles.push_back(role);
+    };
+    const auto add_cut = [&](const OperandInfo& operand, const Layout& layout) {
+      std::optional<Cut> outer;
+      for (const Cut& given : layout.cuts) {
+        const std::optional<Cut> cut = ToFactor(sig_, operand, given);
+        if (cut && cut->axis == axis) {
+          const bool nested = outer && outer->dim == cut->dim;
+          const int64_t pieces = nested ? Pieces({&*outer, 1}, mesh_) : 1;
+          add({Role::kCut, cut->dim, std::max<int64_t>(1, cut->blocks / pieces)});
+          add({Role::kCut, cut->dim});
+          seen_.push_back({cut->dim, axis});
+        }
+        outer = cut;
+      }
+    };
+    for (int i = 0; i < sig_.inputs.size(); ++i) {
+      const Layout& given = *situation_.inputs[i];
+      add_cut(sig_.inputs[i], given);
+      for (int group = 0; group < sig_.linear_groups.size(); ++group) {
+        if (given.partial.contains(axis) && sig_.linear_groups[group].inputs.contains(i)) {
+          add({Role::kCarry, group, 1, given.op});
+        }
+      }
+    }
+    for (size_t i = 0; i < situation_.outputs.size(); ++i) {
+      add_cut(sig_.outputs[i], situation_.outputs[i].layout);
+    }
+    if (situation_.free_axes.contains(axis)) {
+      for (int factor = 0; factor < sig_.factors.size(); ++factor) {
+        if (sig_.factors[factor].kind != FactorKind::kWhole) add({Role::kCut, factor});
+      }
+    }
+    return roles;
+  }
+
+  void Narrow(std::vector<Strategy>& beam) const {
+    if (beam.size() <= kBeamWidth) return;
+    std::vector<std::pair<Score, size_t>> ranked;
+    for (size_t i = 0; i < beam.size(); ++i) ranked.push_back({Evaluate(beam[i], kWorst), i});
+    std::ranges::sort(ranked);
+    std::vector<Strategy> kept;
+    for (size_t i = 0; i < kBeamWidth; ++i) kept.push_back(beam[ranked[i].second]);
+    beam = std::move(kept);
+  }
+
+  // Gives up, with the worst score, once the strategy is sure to lose to `rival`.
+  Score Evaluate(const Strategy& strategy, const Score& rival) const {
+    Score score;
+    score.carried_axes = strategy.factors.partial.size();
+    for (const Cut& cut : strategy.factors.cuts) {
+      if (IsEven({&cut, 1}, sig_.factors[cut.dim].size, mesh_)) continue;
+      ++score.uneven_cuts;
+      if (!situation_.may_cut_unevenly && !seen_.contains({cut.dim, cut.axis})) return kWorst;
+    }
+    for (const Statistic& statistic : sig_.statistics) {
+      const AxisSet axes = StatisticAxes(statistic, strategy, mesh_);
+      if (axes.empty()) continue;
+      const TensorType buffer = StatisticBuffer(sig_, statistic, strategy, mesh_);
+      score.traffic += AllReduceTraffic(buffer, Layout::Replicated(1), axes);
+    }
+    for (int i = 0; i < sig_.inputs.size(); ++i) {
+      const Layout needed = InputLayout(sig_, i, strategy);
+      if (i == 0 && sig_.is_in_place &&
+          !(DifferingAxes(*situation_.inputs[0], needed) - mesh_.unit_axes()).empty()) {
+        return kWorst;
+      }
+      score.traffic += ReshardTraffic(sig_.inputs[i].type, *situation_.inputs[i], needed, mesh_);
+      if (score.traffic > rival.traffic) return kWorst;
+      score.changed_axes += DifferingAxes(*situation_.inputs[i], needed).size();
+    }
+    score.bytes_now = score.traffic.bytes;
+    for (int i = 0; i < sig_.outputs.size(); ++i) {
+      const Layout made = OutputLayout(sig_, i, strategy);
+      if (situation_.outputs.empty() || situation_.outputs[i].axes.empty()) {
+        score.traffic += AllReduceTraffic(sig_.outputs[i].type, made, made.partial);
+      } else {
+        const Layout goal = Complete(situation_.outputs[i], made, sig_.outputs[i].type.shape);
+        score.traffic += ReshardTraffic(sig_.outputs[i].type, made, goal, mesh_);
+        score.unmet_wants += DifferingAxes(made, goal).size();
+      }
+    }
+    return score;
+  }
+
+  Traffic AllReduceTraffic(const TensorType& type, const Layout& layout, AxisSet axes) const {
+    if ((axes - mesh_.unit_axes()).empty()) return {};
+    return {EstimateBytes(StepKind::kAllReduce, axes, layout, type, mesh_), 1};
+  }
+
+  // The wanted layout, with the output's own cuts along the axes that do not matter.
+  Layout Complete(const Want& want, const Layout& made, const Shape& shape) const {
+    Layout goal = want.layout;
+    for (const Cut& cut : made.cuts) {
+      if (want.axes.contains(cut.axis)) continue;
+      goal.Insert(cut, mesh_);
+      if (!Fits(goal.CutsOf(cut.dim), shape[cut.dim], mesh_)) goal.Erase(AxisSet::Of(cut.axis));
+    }
+    return goal;
+  }
+
+  const Signature& sig_;
+  const Mesh& mesh_;
+  const Situation& situation_;
+  SmallVector<std::pair<int, int>, 8> seen_;  // The (factor, axis) pairs that some operand has.
+};
+
+}  // namespace
+
+Strategy Merge(const Signature& sig, const Mesh& mesh, std::span<const Layout* const> inputs,
+               std::span<const Layout* const> outputs) {
+  struct Claim {
+    const OperandInfo* operand;
+    const Layout* layout;
+    double bytes;
+  };
+  SmallVector<Claim, 6> claims;
+  const auto add = [&](const OperandInfo& operand, const Layout* layout) {
+    if (layout->cuts.empty()) return;
+    const double bytes = EstimateShardBytes(operand.type, Layout(), mesh);
+    int index = claims.size();
+    while (index > 0 && claims[index - 1].bytes < bytes) --index;
+    claims.insert(index, {&operand, layout, bytes});
+  };
+  for (size_t i = 0; i < inputs.size(); ++i) add(sig.inputs[i], inputs[i]);
+  for (size_t i = 0; i < outputs.size(); ++i) add(sig.outputs[i], outputs[i]);
+
+  Strategy strategy;
+  for (const Claim& claim : claims) Adopt(sig, strategy, *claim.operand, *claim.layout, mesh, mesh.axes());
+  return strategy;
+}
+
+Strategy Cheapest(const Signature& sig, const Mesh& mesh, const Situation& situation) {
+  if (std::optional<Strategy> strategy = AsGiven(sig, mesh, situation)) {
+    SliceTowardWants(sig, mesh, situation.outputs, *strategy);
+    return *std::move(strategy);
+  }
+  return Search(sig, mesh, situation).Run();
+}
+
+}  // namespace spmd

@@ -1,0 +1,49 @@
+#include "rule/op.h"
+
+#include "layout/reshard.h"
+#include "rule/explain.h"
+
+namespace spmd {
+namespace {
+
+Signature Describe(const OpCall& call) {
+  return InContext([&] { return FormatCall(call); }, [&] { return call.overload().describe(call); });
+}
+
+}  // namespace
+
+Op::Op(RulePtr rule, const Arguments& arguments)
+    : call(std::move(rule), arguments), sig(Describe(call)) {}
+
+void AppendCollectives(std::vector<Collective>& out, std::span<const Step> steps,
+                       const TensorType& type, const Mesh& mesh, const std::string& reason,
+                       const std::string& node) {
+  for (const Step& step : steps) {
+    if (!IsCollective(step.kind)) continue;
+    std::optional<ReduceOp> op;
+    if (step.kind == StepKind::kAllReduce || step.kind == StepKind::kReduceScatter) op = step.from.op;
+    out.push_back({step.kind, mesh.names(step.axes), BytesSent(step, type, mesh), op, node, reason});
+  }
+}
+
+void ShardedOp::AppendMoves(std::vector<Collective>& out, int i, const Layout& given,
+                            const std::string& node) const {
+  const Spec needed = input(i);
+  for (const Step& step : ReshardSteps(needed.type, given, needed.layout, *mesh)) {
+    if (!IsCollective(step.kind)) continue;
+    AppendCollectives(out, {&step, 1}, needed.type, *mesh, ExplainMove(*this, i, given, step.axes), node);
+  }
+}
+
+void ShardedOp::AppendStatistics(std::vector<Collective>& out, const std::string& node) const {
+  for (const Statistic& statistic : op->sig.statistics) {
+    Layout pending = Layout::Replicated(1);
+    pending.SetPartial(StatisticAxes(statistic, strategy, *mesh), statistic.op);
+    if (pending.partial.empty()) continue;
+    const Step step = {StepKind::kAllReduce, pending.partial, pending, Layout::Replicated(1)};
+    AppendCollectives(out, {&step, 1}, StatisticBuffer(op->sig, statistic, strategy, *mesh), *mesh,
+                      Cat(op->call.name(), " combines ", statistic.name, " across its shards"), node);
+  }
+}
+
+}  // namespace spmd

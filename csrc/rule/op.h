@@ -1,0 +1,55 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "layout/step.h"
+#include "rule/op_call.h"
+#include "rule/strategy.h"
+
+namespace spmd {
+
+// A call and what its rule says of it.
+struct Op {
+  Op(RulePtr rule, const Arguments& arguments);
+
+  OpCall call;
+  Signature sig;
+
+  std::string InputName(int input) const { return call.NameOf(call.inputs()[input]); }
+};
+
+// A collective as users see it.
+struct Collective {
+  StepKind kind;
+  std::vector<std::string> axes;
+  std::optional<int64_t> bytes;  // Sent per device.
+  std::optional<ReduceOp> op;
+  std::string node;
+  std::string reason;
+
+  friend bool operator==(const Collective&, const Collective&) = default;
+};
+
+// The collectives among `steps`.
+void AppendCollectives(std::vector<Collective>& out, std::span<const Step> steps,
+                       const TensorType& type, const Mesh& mesh, const std::string& reason,
+                       const std::string& node = "");
+
+// An op with its strategy chosen: the unit that every way of running a plan executes.
+struct ShardedOp {
+  std::shared_ptr<const Op> op;
+  MeshPtr mesh;
+  Strategy strategy;
+
+  Spec input(int i) const { return {op->sig.inputs[i].type, InputLayout(op->sig, i, strategy), mesh}; }
+  Spec output(int i) const { return {op->sig.outputs[i].type, OutputLayout(op->sig, i, strategy), mesh}; }
+
+  // The collectives that bring an input from `given` to the layout needed.
+  void AppendMoves(std::vector<Collective>& out, int input, const Layout& given,
+                   const std::string& node = "") const;
+  // The all-reduces inside the op, in the order that its kernel issues them.
+  void AppendStatistics(std::vector<Collective>& out, const std::string& node = "") const;
+};
+
+}  // namespace spmd

@@ -1,0 +1,116 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+
+#include "rule/schema.h"
+
+namespace spmd {
+
+class OpCall;
+struct Signature;
+
+// One way to call an op, and what the op then means.
+struct Overload {
+  Schema schema;
+  std::function<Signature(const OpCall&)> describe;
+};
+
+// Everything known about one op name. The first overload that fits the arguments is used.
+struct Rule {
+  std::string name;
+  std::vector<Overload> overloads;
+};
+using RulePtr = std::shared_ptr<const Rule>;
+
+// A call's arguments as the caller wrote them: positional ones first, then keywords.
+struct Arguments {
+  enum class Kind : uint8_t { kValue, kTensor, kTensorList, kForeign };
+  struct Item {
+    std::string_view keyword;
+    Kind kind = Kind::kValue;
+    Attr value;
+    int first = 0, count = 0;    // Its part of `tensors`.
+    std::string_view type_name;  // The caller's name for its type, for messages.
+  };
+
+  SmallVector<Item, 8> items;
+  SmallVector<const TensorType*, 8> tensors;  // Null for a None in a list.
+
+  void Add(Attr value, std::string_view keyword = {});
+  void Add(const TensorType* tensor, std::string_view keyword = {});
+};
+
+// One tensor input of a call.
+struct Operand {
+  TensorType type;
+  int index;    // Among the call's inputs.
+  int param;    // In the schema.
+  int element;  // In a list argument, or -1.
+  int source;   // In `Arguments::tensors`.
+
+  const Shape& shape() const { return type.shape; }
+  int rank() const { return type.rank(); }
+  DType dtype() const { return type.dtype; }
+  // Negative dims count from the end.
+  int64_t size(int dim) const { return type.shape[dim < 0 ? dim + rank() : dim]; }
+};
+
+// All that a rule sees: shapes, dtypes and attrs, matched to the parameters' names.
+class OpCall {
+ public:
+  // Fails, naming the argument, unless one of the rule's overloads fits.
+  OpCall(RulePtr rule, const Arguments& arguments);
+
+  const std::string& name() const { return rule_->name; }
+  const Overload& overload() const { return *overload_; }
+  const Schema& schema() const { return overload_->schema; }
+
+  // Tensor inputs, in the schema's order, lists flattened.
+  std::span<const Operand> inputs() const { return {inputs_.begin(), inputs_.end()}; }
+  std::span<const Operand> inputs(std::string_view param) const;
+  bool has_input(std::string_view param) const { return !inputs(param).empty(); }
+  const Operand& input(std::string_view param, int min_rank = 0, int max_rank = kMaxRank) const;
+  std::string NameOf(const Operand& input) const;  // "weight", "tensors[2]".
+
+  // None for a parameter that this spelling of the op lacks.
+  const Attr& attr(std::string_view param) const;
+  bool has_attr(std::string_view param) const { return attr(param).index() != 0; }
+  template <class T>
+  T Get(std::string_view param, T fallback = T()) const {
+    const T* value = std::get_if<T>(&attr(param));
+    return value ? *value : fallback;
+  }
+  bool Bool(std::string_view param, bool fallback = false) const { return Get(param, fallback); }
+  int64_t Int(std::string_view param, int64_t fallback = 0) const { return Get(param, fallback); }
+  Ints IntList(std::string_view param) const;  // A single int counts as a list of one.
+  double Number(std::string_view param, double fallback = 0) const;
+  std::string Str(std::string_view param) const { return Get<std::string>(param); }
+
+  // An attr that names a dim of a tensor of this rank, made non-negative and checked.
+  int Dim(std::string_view param, int rank, int64_t fallback = 0) const;
+  Ints DimList(std::string_view param, int rank) const;
+  int WrapDim(std::string_view param, int64_t dim, int rank) const;
+
+  // How the caller passed a parameter: at a position, or else (-1) by the returned keyword.
+  int PositionOf(int param) const { return slots_[param].position; }
+  const std::string& KeywordOf(int param) const;
+  const Attr& attr(int param) const { return slots_[param].value; }
+  std::string_view ShownName(std::string_view param) const;
+
+ private:
+  friend class Binder;
+  struct Slot {
+    Attr value;
+    int first = 0, count = 0;  // Its part of `inputs_`.
+    int position = -1, keyword = -1;
+  };
+
+  RulePtr rule_;
+  const Overload* overload_ = nullptr;
+  SmallVector<Slot, 8> slots_;
+  SmallVector<Operand, 3> inputs_;
+};
+
+}  // namespace spmd

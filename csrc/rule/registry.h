@@ -1,0 +1,40 @@
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <shared_mutex>
+
+#include "rule/op_call.h"
+#include "rule/signature.h"
+
+namespace spmd {
+
+// Rules by op name. Safe to read while another thread registers; a rule in use stays alive.
+class Registry {
+ public:
+  using Describe = std::function<Signature(const OpCall&)>;
+
+  // Adds an overload to each of the names, which are separated by spaces.
+  void Add(std::string_view names, std::string_view schema, const Describe& describe);
+  // The same, for the names with "aten." before them.
+  void Aten(std::string_view names, std::string_view schema, const Describe& describe);
+  // Makes `rule` the only meaning of its name.
+  void Replace(Rule rule);
+
+  // "aten.add.Tensor" and "aten::add" find "aten.add". Null if there is no rule.
+  RulePtr Find(std::string_view name) const;
+  // The same, but fails with the near names.
+  RulePtr Get(std::string_view name) const;
+  std::vector<std::string> Names() const;
+  // Changes whenever a rule does.
+  uint64_t version() const { return version_; }
+
+ private:
+  void AddOverload(const std::string& name, const Overload& overload);
+
+  mutable std::shared_mutex mutex_;
+  std::map<std::string, RulePtr, std::less<>> rules_;
+  std::atomic<uint64_t> version_ = 0;
+};
+
+}  // namespace spmd

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "base/shape.h"
+
+namespace spmd {
+
+struct Complex {
+  double real, imag;
+  friend bool operator==(const Complex&, const Complex&) = default;
+};
+
+using Floats = std::vector<double>;
+
+// An argument that is not a tensor. The default is None.
+using Attr =
+    std::variant<std::monostate, bool, int64_t, double, Complex, DType, std::string, Ints, Floats>;
+
+// As Python would show it.
+std::string FormatAttr(const Attr& value);
+
+// clang-format off
+enum class ParamType : uint8_t {
+  kTensor, kTensorList, kOperand,  // An operand is a tensor or a number.
+  kBool, kInt, kFloat, kScalar, kStr, kDType, kInts, kFloats, kAny,
+};
+// clang-format on
+
+struct Param {
+  // Rules read the first name, and messages show the last. Each serves as a keyword.
+  std::vector<std::string> names;
+  ParamType type = ParamType::kAny;
+  bool takes_none = false;  // For a tensor list: its elements do.
+  std::optional<Attr> default_value;
+
+  const std::string& shown_name() const { return names.back(); }
+  bool takes_tensors() const { return type <= ParamType::kOperand; }
+};
+
+// An op's parameters, in the order that its callers pass them.
+struct Schema {
+  std::vector<Param> params;
+  // Whether ATen's keywords that have no bearing on layout (device, memory_format, ...) pass.
+  bool is_aten = false;
+  bool is_custom = false;  // Registered from Python.
+  // Whether attrs that it does not list pass, for a rule that depends on none.
+  bool takes_any_attrs = false;
+
+  // Reads "Tensor x, Tensor? bias, int[] dim|axis=[], bool keepdim=False". A type followed by `?`
+  // takes None, which is then the default. Rules read ATen's `self` and `input` as `x`.
+  static Schema Parse(std::string_view text);
+
+  // The position of the parameter that rules know by this name, or -1.
+  int Find(std::string_view name) const {
+    for (const Param& param : params) {
+      if (param.names.front() == name) return static_cast<int>(&param - params.data());
+    }
+    return -1;
+  }
+};
+
+// "(x, y, trans_x=False)".
+void AppendTo(std::string& out, const Schema& schema);
+
+// "Tensor", "int[]": the type as `Parse` reads it.
+std::string_view NameOf(ParamType type);
+
+// Converts `value` to the parameter's type if no meaning is lost, and says whether it could.
+bool Coerce(Attr& value, const Param& param);
+
+// "a bool", "a list of ints or None".
+std::string DescribeType(const Param& param);
+
+}  // namespace spmd

@@ -1,0 +1,137 @@
+// What an op means, in terms that say which cuts are right. No mesh appears here.
+//
+// Each dim of each operand is an ordered product of factors. For reshape [8, 6] -> [48]:
+//
+//   x: [a, b]     out: [a*b]        a = 8, b = 6
+//
+// Cutting a factor cuts it in every operand that has it, so x = [8, 6@tp] gives out = [48@(8,tp)].
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "layout/layout.h"
+#include "rule/schema.h"
+
+namespace spmd {
+
+class Shard;
+
+enum class FactorKind : uint8_t {
+  kMap,     // Ranks work apart.
+  kReduce,  // Outputs without the factor become partial.
+  kLookup,  // Each rank looks up what it holds and gives zero for the rest: a partial sum.
+  kStat,    // The op all-reduces its statistics; outputs without the factor are replicated.
+  kWhole,   // Never cut.
+};
+
+std::string_view NameOf(FactorKind kind);
+
+struct FactorInfo {
+  std::string name;
+  int64_t size;
+  FactorKind kind;
+  ReduceOp op = ReduceOp::kSum;
+  bool is_used = false;           // Some operand has it.
+  bool needs_even = false;        // It shares a dim with another factor.
+  bool needs_contiguous = false;  // The kernel is told one offset.
+
+  // For Paddle's callers, who run a stock kernel on the shards.
+  bool stock_kernel = true;       // Whether that kernel can run a cut of this factor.
+  int8_t precedence = 0;          // The higher wins a mesh axis that two factors claim.
+  const char* refusal = nullptr;  // If set, such a cut is an error, with this explanation.
+
+  bool leaves_partial() const { return kind == FactorKind::kReduce || kind == FactorKind::kLookup; }
+};
+
+// One factor of one dim. `blocks` is the product of the factors outside it, or -1 if not known.
+struct Part {
+  int32_t dim, factor;
+  int64_t blocks;
+};
+
+struct OperandInfo {
+  std::string name;  // Of an output. The call names the inputs.
+  TensorType type;
+  SmallVector<Part, 6> parts;   // By dim, then outermost first. A broadcast dim has none.
+  bool is_addend = false;       // An input to count once when the output is partial.
+  bool is_placeholder = false;  // An output with no data, which is always replicated.
+
+  bool Has(int factor) const {
+    return std::ranges::find(parts, factor, &Part::factor) != parts.end();
+  }
+};
+
+// A set of reductions.
+class ReduceOps {
+ public:
+  ReduceOps() = default;
+  ReduceOps(ReduceOp op) : bits_(1 << static_cast<int>(op)) {}
+  static ReduceOps Any() { return ReduceOps(0xF); }
+
+  bool empty() const { return bits_ == 0; }
+  bool contains(ReduceOp op) const { return bits_ & ReduceOps(op).bits_; }
+  ReduceOps operator|(ReduceOps other) const { return ReduceOps(bits_ | other.bits_); }
+  ReduceOps operator&(ReduceOps other) const { return ReduceOps(bits_ & other.bits_); }
+
+ private:
+  explicit ReduceOps(int bits) : bits_(bits) {}
+  int bits_ = 0;
+};
+
+// Inputs that may be partial together, the others being replicated, making the outputs partial.
+struct LinearGroup {
+  SmallVector<int, 4> inputs;
+  ReduceOps ops;
+  bool is_unread = false;  // The op reads only the input's shape, so the outputs are not partial.
+};
+
+// An all-reduce inside the op, over the axes that cut the factors `over`.
+struct Statistic {
+  std::string name;
+  SmallVector<int, 4> over;
+  SmallVector<int, 6> dims;  // The buffer holds `count` values for each index of these factors.
+  int64_t count;
+  ReduceOp op;
+  DType dtype;
+};
+
+// An attr whose value differs from rank to rank.
+struct Binding {
+  int param;
+  std::function<Attr(const Shard&)> value;
+};
+
+// What runs in place of the op's stock kernel when one of `factors` is cut.
+struct KernelChoice {
+  std::string name;
+  SmallVector<int, 4> factors;
+  Ints options;  // Each kernel says what it takes.
+};
+
+// How Paddle settles conflicts for this op, beyond each factor's precedence.
+struct PaddleHabits {
+  bool larger_axis_wins = false;   // Of two axes on one factor. Otherwise the first seen does.
+  bool last_operand_first = false;  // In reverse inference.
+  bool keeps_partial = false;      // Otherwise a partial input is reduced first.
+};
+
+struct Signature {
+  Signature() {}  // Spares zeroing the inline buffers.
+
+  SmallVector<FactorInfo, 8> factors;
+  SmallVector<OperandInfo, 3> inputs;
+  SmallVector<OperandInfo, 2> outputs;
+  SmallVector<LinearGroup, 2> linear_groups;
+  SmallVector<Statistic, 2> statistics;
+  SmallVector<Binding, 2> bindings;
+  KernelChoice kernel;
+  bool is_in_place = false;  // The output is the first input, so neither can change layout.
+  bool is_random = false;  // Replicas must draw alike, and shards differently.
+  PaddleHabits paddle;
+
+  // "k", or "batch1" where several factors share a name.
+  std::string FactorName(int factor) const;
+};
+
+}  // namespace spmd

@@ -1,0 +1,195 @@
+#include "rule/strategy.h"
+
+#include "layout/geometry.h"
+
+namespace spmd {
+namespace {
+
+constexpr size_t kMostStrategies = 1 << 20;
+
+Layout CutsOfOperand(const OperandInfo& operand, const Strategy& strategy) {
+  Layout layout = Layout::Replicated(operand.type.rank());
+  for (const Part& part : operand.parts) {
+    for (const Cut& cut : strategy.factors.cuts) {
+      if (cut.dim == part.factor) layout.cuts.push_back({part.dim, cut.axis, part.blocks * cut.blocks});
+    }
+  }
+  return layout;
+}
+
+// Makes `layout` partial wherever `output` is.
+void MarkPending(const Signature& sig, const OperandInfo& output, const Strategy& strategy,
+                 Layout& layout) {
+  AxisSet carried;
+  for (int axis : strategy.factors.partial) {
+    if (!sig.linear_groups[strategy.group[axis]].is_unread) carried.add(axis);
+  }
+  layout.SetPartial(carried, strategy.factors.op);
+  for (const Cut& cut : strategy.factors.cuts) {
+    const FactorInfo& factor = sig.factors[cut.dim];
+    if (factor.leaves_partial() && !output.Has(cut.dim)) {
+      layout.SetPartial(layout.partial | AxisSet::Of(cut.axis), factor.op);
+    }
+  }
+}
+
+}  // namespace
+
+bool IsLegal(const Signature& sig, const Strategy& strategy, const Mesh& mesh) {
+  const Layout& layout = strategy.factors;
+  std::optional<ReduceOp> pending;  // One for all axes: sum and max do not commute.
+  for (int axis : layout.partial) {
+    if (!sig.linear_groups[strategy.group[axis]].ops.contains(layout.op)) return false;
+    pending = layout.op;
+  }
+  for (const Cut* next = layout.cuts.begin(); next != layout.cuts.end();) {
+    const FactorInfo& factor = sig.factors[next->dim];
+    const std::span<const Cut> cuts = layout.CutsOf(next->dim);
+    next += cuts.size();
+    if (factor.kind == FactorKind::kWhole || !Fits(cuts, factor.size, mesh)) return false;
+    if (factor.needs_even && !IsEven(cuts, factor.size, mesh)) return false;
+    if (factor.needs_contiguous && !IsContiguous(cuts, mesh)) return false;
+    if (factor.leaves_partial()) {
+      if (pending.value_or(factor.op) != factor.op) return false;
+      pending = factor.op;
+    }
+  }
+  return !sig.is_in_place || InputLayout(sig, 0, strategy) == OutputLayout(sig, 0, strategy);
+}
+
+Layout InputLayout(const Signature& sig, int input, const Strategy& strategy) {
+  Layout layout = CutsOfOperand(sig.inputs[input], strategy);
+  if (sig.inputs[input].is_addend) {
+    MarkPending(sig, sig.outputs[0], strategy, layout);
+    return layout;
+  }
+  AxisSet carried;
+  for (int axis : strategy.factors.partial) {
+    if (sig.linear_groups[strategy.group[axis]].inputs.contains(input)) carried.add(axis);
+  }
+  layout.SetPartial(carried, strategy.factors.op);
+  return layout;
+}
+
+Layout OutputLayout(const Signature& sig, int output, const Strategy& strategy) {
+  const OperandInfo& operand = sig.outputs[output];
+  Layout layout = CutsOfOperand(operand, strategy);
+  if (!operand.is_placeholder) MarkPending(sig, operand, strategy, layout);
+  return layout;
+}
+
+std::optional<Cut> ToFactor(const Signature& sig, const OperandInfo& operand, const Cut& cut) {
+  std::optional<Cut> found;
+  for (const Part& part : operand.parts) {
+    if (part.dim != cut.dim || part.blocks < 0 || cut.blocks % part.blocks != 0) continue;
+    // The innermost factor that starts at or before the cut. IsLegal checks that it ends after.
+    if (!found || sig.factors[part.factor].size != 1) {
+      found = {part.factor, cut.axis, cut.blocks / part.blocks};
+    }
+  }
+  return found;
+}
+
+bool TryCut(const Signature& sig, Strategy& strategy, const Cut& cut, const Mesh& mesh) {
+  if (strategy.factors.used_axes().contains(cut.axis)) return strategy.factors.cuts.contains(cut);
+  strategy.factors.Insert(cut, mesh);
+  if (IsLegal(sig, strategy, mesh)) return true;
+  strategy.factors.Erase(AxisSet::Of(cut.axis));
+  return false;
+}
+
+void TryCarry(const Signature& sig, Strategy& strategy, int input, const Layout& layout,
+              const Mesh& mesh) {
+  if (!strategy.factors.partial.empty() && strategy.factors.op != layout.op) return;
+  for (int axis : layout.partial - strategy.factors.used_axes()) {
+    for (int group = 0; group < sig.linear_groups.size(); ++group) {
+      if (!sig.linear_groups[group].inputs.contains(input)) continue;
+      strategy.Carry(axis, group, layout.op);
+      if (IsLegal(sig, strategy, mesh)) break;
+      strategy.factors.Erase(AxisSet::Of(axis));
+    }
+  }
+}
+
+void Adopt(const Signature& sig, Strategy& strategy, const OperandInfo& operand, const Layout& layout,
+           const Mesh& mesh, AxisSet axes) {
+  int refused = -1;  // Inner cuts would be left strided without the outer one.
+  for (const Cut& given : layout.cuts) {
+    const std::optional<Cut> cut = ToFactor(sig, operand, given);
+    if (!cut || cut->dim == refused) continue;
+    if (strategy.factors.cuts.contains(*cut)) continue;
+    const bool adopted = axes.contains(cut->axis) && TryCut(sig, strategy, *cut, mesh);
+    if (!adopted && mesh.size(cut->axis) > 1) refused = cut->dim;
+  }
+}
+
+void Extend(const Signature& sig, const Strategy& strategy, int axis, const Roles& roles,
+            const Mesh& mesh, std::vector<Strategy>& out) {
+  const auto keep_if_legal = [&] {
+    if (!IsLegal(sig, out.back(), mesh)) out.pop_back();
+  };
+  const Layout& layout = strategy.factors;
+  for (const Role& role : roles) {
+    if (role.kind == Role::kCarry) {
+      if (!layout.partial.empty() && layout.op != role.op) continue;
+      out.emplace_back(strategy).Carry(axis, role.index, role.op);
+      keep_if_legal();
+      continue;
+    }
+    const std::span<const Cut> cuts = layout.CutsOf(role.index);
+    const int first = static_cast<int>(cuts.data() - layout.cuts.data());
+    const int count = static_cast<int>(cuts.size());
+    if (Pieces(cuts, mesh) > kMaxElements / role.stride / mesh.size(axis)) continue;
+    for (int depth = count; depth >= 0; --depth) {
+      auto& extended = out.emplace_back(strategy).factors.cuts;
+      for (int i = depth; i < count; ++i) extended[first + i].blocks *= role.stride * mesh.size(axis);
+      extended.insert(first + depth, {role.index, axis, Pieces(cuts.first(depth), mesh) * role.stride});
+      keep_if_legal();
+    }
+  }
+}
+
+std::vector<Strategy> AllStrategies(const Signature& sig, const Mesh& mesh) {
+  Roles roles;
+  for (int factor = 0; factor < sig.factors.size(); ++factor) {
+    if (sig.factors[factor].kind != FactorKind::kWhole) roles.push_back({Role::kCut, factor});
+  }
+  for (int group = 0; group < sig.linear_groups.size(); ++group) {
+    for (ReduceOp op : {ReduceOp::kSum, ReduceOp::kMax, ReduceOp::kMin, ReduceOp::kProd}) {
+      if (sig.linear_groups[group].ops.contains(op)) roles.push_back({Role::kCarry, group, 1, op});
+    }
+  }
+  std::vector<Strategy> all(1);
+  for (int axis : mesh.axes()) {
+    std::vector<Strategy> extended;
+    for (const Strategy& strategy : all) {
+      extended.push_back(strategy);
+      Extend(sig, strategy, axis, roles, mesh, extended);
+      if (extended.size() > kMostStrategies) {
+        Fail("there are over ", kMostStrategies, " strategies on mesh ", mesh, "; use fewer mesh axes.");
+      }
+    }
+    all = std::move(extended);
+  }
+  return all;
+}
+
+AxisSet StatisticAxes(const Statistic& statistic, const Strategy& strategy, const Mesh& mesh) {
+  AxisSet axes;
+  for (const Cut& cut : strategy.factors.cuts) {
+    if (statistic.over.contains(cut.dim)) axes.add(cut.axis);
+  }
+  return axes - mesh.unit_axes();
+}
+
+TensorType StatisticBuffer(const Signature& sig, const Statistic& statistic, const Strategy& strategy,
+                           const Mesh& mesh) {
+  int64_t elements = statistic.count;
+  for (int factor : statistic.dims) {
+    elements = MulSizes(elements,
+                        LargestShard(sig.factors[factor].size, strategy.factors.CutsOf(factor), mesh));
+  }
+  return {{elements}, statistic.dtype};
+}
+
+}  // namespace spmd

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <vector>
+
+#include "rule/signature.h"
+
+namespace spmd {
+
+// One way to run an op on a mesh. It settles the layout of every operand.
+struct Strategy {
+  // A layout whose dims are the signature's factors. Its partial axes are those along which a
+  // pending reduction is carried through the op.
+  Layout factors;
+  std::array<uint8_t, kMaxMeshAxes> group = {};  // For each such axis, the linear group that does.
+
+  void Carry(int axis, int linear_group, ReduceOp op) {
+    factors.SetPartial(factors.partial | AxisSet::Of(axis), op);
+    group[axis] = static_cast<uint8_t>(linear_group);
+  }
+};
+
+// The one judge of strategies, for inference and planning alike.
+bool IsLegal(const Signature& sig, const Strategy& strategy, const Mesh& mesh);
+
+Layout InputLayout(const Signature& sig, int input, const Strategy& strategy);
+Layout OutputLayout(const Signature& sig, int output, const Strategy& strategy);
+
+// An operand's cut as a cut of a factor, or nothing if it lies within none.
+std::optional<Cut> ToFactor(const Signature& sig, const OperandInfo& operand, const Cut& cut);
+
+// Adds a factor's cut if its axis is free and the strategy stays legal.
+bool TryCut(const Signature& sig, Strategy& strategy, const Cut& cut, const Mesh& mesh);
+
+// Carries an input's pending reduction along each free axis where that is legal.
+void TryCarry(const Signature& sig, Strategy& strategy, int input, const Layout& layout,
+              const Mesh& mesh);
+
+// Takes over as many of an operand's cuts along `axes` as the strategy has room for.
+void Adopt(const Signature& sig, Strategy& strategy, const OperandInfo& operand, const Layout& layout,
+           const Mesh& mesh, AxisSet axes);
+
+// What one mesh axis may do, besides replicating.
+struct Role {
+  enum Kind : uint8_t { kCut, kCarry } kind;
+  int index;           // The factor, or the linear group.
+  int64_t stride = 1;  // Blocks between this cut and the one outside it.
+  ReduceOp op = ReduceOp::kSum;
+
+  friend bool operator==(const Role&, const Role&) = default;
+};
+using Roles = SmallVector<Role, 12>;
+
+// Appends each legal strategy in which `axis` takes one of `roles`, at any depth of a factor.
+void Extend(const Signature& sig, const Strategy& strategy, int axis, const Roles& roles,
+            const Mesh& mesh, std::vector<Strategy>& out);
+
+// Every legal strategy whose factors are cut contiguously. Fails if there are millions.
+std::vector<Strategy> AllStrategies(const Signature& sig, const Mesh& mesh);
+
+// The axes over which a statistic is all-reduced, and the shape of the first rank's buffer.
+AxisSet StatisticAxes(const Statistic& statistic, const Strategy& strategy, const Mesh& mesh);
+TensorType StatisticBuffer(const Signature& sig, const Statistic& statistic, const Strategy& strategy,
+                           const Mesh& mesh);
+
+}  // namespace spmd

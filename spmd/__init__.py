@@ -1,0 +1,84 @@
+"""Sharding-rule inference: how tensors lie on a device mesh, and which collectives that takes."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from spmd._core import (
+    Collective,
+    DistTensorSpec,
+    Inference,
+    Layout,
+    OpCall,
+    ProcessMesh,
+    ShardingError,
+    Signature,
+    SignatureBuilder,
+    SpmdRule,
+    TensorDistAttr,
+    UnknownOpError,
+    contains_spmd_rule,
+    get_spmd_rule,
+    infer,
+    make_mesh,
+    reshard_steps,
+    rule_names,
+)
+from spmd._graph.graph import Graph
+from spmd._graph.plan import Plan, propagate
+from spmd._modes.dynamic import DistTensor, distribute, record, spec_of
+from spmd._modes.static import trace
+from spmd._rules.check import RuleReport, check_rule
+from spmd._rules.custom import register_rule
+from spmd._rules.describe import strategies
+
+from . import models, nn, ops
+
+if TYPE_CHECKING:
+    from . import torch as torch
+
+get_phi_spmd_rule = get_spmd_rule
+
+__all__ = [
+    "Collective",
+    "DistTensor",
+    "DistTensorSpec",
+    "Graph",
+    "Inference",
+    "Layout",
+    "OpCall",
+    "Plan",
+    "ProcessMesh",
+    "RuleReport",
+    "ShardingError",
+    "Signature",
+    "SignatureBuilder",
+    "SpmdRule",
+    "TensorDistAttr",
+    "UnknownOpError",
+    "check_rule",
+    "contains_spmd_rule",
+    "distribute",
+    "get_phi_spmd_rule",
+    "get_spmd_rule",
+    "infer",
+    "make_mesh",
+    "models",
+    "nn",
+    "ops",
+    "propagate",
+    "record",
+    "register_rule",
+    "reshard_steps",
+    "rule_names",
+    "spec_of",
+    "strategies",
+    "trace",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "torch":
+        return importlib.import_module("spmd.torch")
+    raise AttributeError(f"module 'spmd' has no attribute {name!r}")

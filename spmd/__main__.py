@@ -1,0 +1,5 @@
+import sys
+
+from spmd._cli.main import main
+
+sys.exit(main())

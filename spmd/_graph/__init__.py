@@ -1,0 +1,1 @@
+"""Graphs and plans, over the core's."""

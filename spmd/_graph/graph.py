@@ -1,0 +1,103 @@
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from spmd import _core
+from spmd._core import DistTensorSpec, Value
+from spmd._runtime.call import Call
+
+
+@dataclass(frozen=True)
+class Node:
+    """One op of a graph. Its inputs and outputs are tensors' names."""
+
+    name: str
+    op: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+
+class Graph:
+    """Ops on named tensors, with no mesh and no layouts.
+
+    `trace`, `torch.capture` and `models.load` make one, and `propagate` lays it out.
+    """
+
+    def __init__(self) -> None:
+        self._core = _core.Graph()
+        self._calls: list[Call] = []  # One for each node.
+        self._sources: dict[str, dict[str, Value]] = {"input": {}, "parameter": {}}
+        self._constants: dict[int, Any] = {}  # Arrays, by value id.
+        self._outputs: dict[str, Value] = {}
+        self._default_pins: dict[str, tuple[str | None, ...]] = {}
+        self._origin: Any = None  # What the framework that captured it needs to run it.
+
+    @functools.cached_property
+    def nodes(self) -> tuple[Node, ...]:
+        names = self._core.value_names()
+        return tuple(
+            Node(name, op, tuple(names[i] for i in inputs), tuple(names[i] for i in outputs))
+            for name, op, inputs, outputs, _ in self._core.nodes()
+        )
+
+    @property
+    def inputs(self) -> list[str]:
+        return list(self._sources["input"])
+
+    @property
+    def parameters(self) -> list[str]:
+        """The names of parameters and buffers. A tied weight has several."""
+        return list(self._sources["parameter"])
+
+    @property
+    def outputs(self) -> list[str]:
+        return list(self._outputs)
+
+    def __repr__(self) -> str:
+        return (
+            f"Graph({len(self.nodes)} nodes, {len(self.parameters)} parameters, "
+            f"inputs {self.inputs}, outputs {self.outputs})"
+        )
+
+    def _add_source(self, name: str, spec: DistTensorSpec, kind: str) -> Value:
+        value = self._sources[kind][name] = self._core.add_source(name, spec, kind)
+        return value
+
+    def _add_constant(self, name: str, spec: DistTensorSpec, array: Any) -> Value:
+        value = self._core.add_source(name, spec, "constant")
+        self._constants[value.id] = array
+        return value
+
+    def _tie(self, name: str, value: Value) -> None:
+        self._core.add_alias(name, value)
+        self._sources["parameter"][name] = value
+
+    def _add_node(
+        self, name: str, op: str, call: Call, results: Sequence[DistTensorSpec] | None = None
+    ) -> list[Value]:
+        outputs = self._core.add_node(name, op, tuple(call.args), dict(call.kwargs), results)
+        self._calls.append(call)
+        return outputs
+
+    def _add_fallback(
+        self, name: str, op: str, call: Call, results: Sequence[DistTensorSpec]
+    ) -> list[Value]:
+        """`call` takes one argument, the list of all its tensors."""
+        outputs = self._core.add_fallback(name, op, list(call.args[0]), results)
+        self._calls.append(call)
+        return outputs
+
+    def _add_outputs(self, outputs: Mapping[str, Value]) -> list[Value]:
+        """An input or a repeated output gets a node of its own, so that it can be pinned apart."""
+        taken = {value.id for values in self._sources.values() for value in values.values()}
+        added = []
+        for name, value in outputs.items():
+            if value.id in taken:
+                [value] = self._add_node("assign", "assign", Call(lambda x: x, [value], {}))
+            taken.add(value.id)
+            self._outputs[self._core.add_output(name, value)] = value
+            added.append(value)
+        return added

@@ -1,0 +1,1 @@
+"""Writing, showing and checking rules."""

@@ -1,0 +1,82 @@
+"""What a rule offers: its strategies, and its factors on an example call."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from spmd import _core
+from spmd._core import DistTensorSpec, Inference, ProcessMesh, ShardingError
+
+_SIZE = 8
+_MOST_TRIES = 20_000
+_SHAPES = [[_SIZE] * rank for rank in (2, 3, 4, 1, 5)]
+_SHAPES += [[_SIZE, 1], [_SIZE, _SIZE, _SIZE, 2], [1, 1, 1, 1]]
+_GUESSES: dict[str, list[Any]] = {
+    "bool": [False],
+    "int": [1, 2, _SIZE],
+    "float": [0.5],
+    "Scalar": [_SIZE, 2 * _SIZE],
+    "str": ["sum", "ij,jk->ik"],
+    "dtype": ["f32"],
+    "int[]": [[1], [1, 0], [_SIZE], [_SIZE, _SIZE], [4, 4], [0], [1, 1], [1, 1, 1, 1]],
+    "any": [1, [1]],
+}
+
+
+def strategies(
+    op: str, /, *args: Any, **attrs: Any
+) -> list[tuple[list[DistTensorSpec], list[DistTensorSpec]]]:
+    """Every legal (inputs, outputs) of an op on its inputs' mesh. Their layouts do not matter."""
+    return [(found.inputs, found.outputs) for found in _core.all_inferences(op, *args, **attrs)]
+
+
+def _by_total_index(choices: list[list[Any]]) -> Iterator[list[Any]]:
+    """The product of the choices, likeliest first: by the sum of their positions."""
+
+    def summing_to(total: int, rest: list[list[Any]]) -> Iterator[list[Any]]:
+        if not rest:
+            yield from [[]] if total == 0 else []
+            return
+        for index, choice in enumerate(rest[0][: total + 1]):
+            yield from ([choice, *tail] for tail in summing_to(total - index, rest[1:]))
+
+    for total in range(sum(len(c) - 1 for c in choices) + 1):
+        yield from summing_to(total, choices)
+
+
+def example_arguments(op: str, mesh: ProcessMesh) -> dict[str, Any] | None:
+    """Small arguments that the op's rule accepts, found by trial, or None."""
+    required = _core.get_spmd_rule(op)._required
+    specs = [DistTensorSpec(shape)._placed(mesh, None) for shape in _SHAPES]
+    guesses = {**_GUESSES, "Tensor": specs, "Operand": specs, "Tensor[]": [[s, s] for s in specs]}
+    candidates = _by_total_index([guesses[kind] for _, kind in required])
+    for values in itertools.islice(candidates, _MOST_TRIES):
+        arguments = {name: value for (name, _), value in zip(required, values, strict=True)}
+        try:
+            _core.infer(op, mesh=mesh, **arguments)
+        except (ShardingError, TypeError):
+            continue
+        return arguments
+    return None
+
+
+def describe_factors(inference: Inference) -> dict[str, Any]:
+    call, factors, inputs, outputs, groups = inference._signature
+    effects = {
+        "map": "ranks work apart",
+        "reduce": "leaves a pending {}",
+        "lookup": "each rank looks up its own part; leaves a pending sum",
+        "stat": "all-reduces any statistics inside the op",
+    }
+    return {
+        "call": call,
+        "inputs": [{"name": name, "dims": dims} for name, dims in inputs],
+        "outputs": [{"name": name, "dims": dims} for name, dims in outputs],
+        "factors": [
+            {"name": name, "kind": kind, "size": size, "cut": effects[kind].format(op)}
+            for name, kind, size, op in factors
+        ],
+        "linear_in": groups,
+    }

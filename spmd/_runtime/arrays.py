@@ -1,0 +1,89 @@
+"""What the runtime needs from an array library, and NumPy's answer."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from spmd._core import DistTensorSpec
+
+Array = Any
+Shards = dict[int, Array]  # By rank.
+
+
+class Arrays:
+    """NumPy. Other libraries override what they spell differently; dtypes go by long name."""
+
+    lib: Any = np  # For the functions that libraries spell alike: where, exp, log, stack, ...
+
+    def is_array(self, value: object) -> bool:
+        return isinstance(value, np.ndarray)
+
+    def convert(self, value: Any, dtype: str) -> Array:
+        """An array of this dtype from an array, a NumPy array or a number."""
+        return np.asarray(value).astype(dtype, copy=False)
+
+    def copy(self, array: Array) -> Array:
+        return np.array(array)
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        return np.asarray(array)
+
+    def full(self, shape: Sequence[int], value: float, dtype: str) -> Array:
+        return np.full(shape, value, dtype)
+
+    def sum(self, array: Array, dims: tuple[int, ...]) -> Array:
+        """Keeps the dims, as `max` does. No dims means no reduction."""
+        return np.asarray(array.sum(dims, keepdims=True))
+
+    def max(self, array: Array, dims: tuple[int, ...]) -> Array:
+        return np.asarray(array.max(dims, keepdims=True, initial=-np.inf))
+
+    def draw_seed(self) -> int:
+        return int(np.random.randint(2**31))
+
+    @contextlib.contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """Seeds the global generator, and restores it afterwards."""
+        state = np.random.get_state()
+        np.random.seed(seed % 2**32)
+        try:
+            yield
+        finally:
+            np.random.set_state(state)
+
+    def spec_of(self, array: Array) -> DistTensorSpec:
+        return DistTensorSpec(list(array.shape), dtype=array.dtype)
+
+    def combine(self, op: str, a: Array, b: Array) -> Array:
+        if op == "sum":
+            return a + b
+        if op == "prod":
+            return a * b
+        return self.lib.maximum(a, b) if op == "max" else self.lib.minimum(a, b)
+
+    def identity(self, op: str, shape: Sequence[int], dtype: str) -> Array:
+        """What a rank with nothing to contribute gives to a reduction."""
+        if op in ("sum", "prod"):
+            return self.full(shape, int(op == "prod"), dtype)
+        lowest, highest = value_range(dtype)
+        return self.full(shape, lowest if op == "max" else highest, dtype)
+
+
+def is_exact(dtype: str) -> bool:
+    return dtype == "bool" or "int" in dtype
+
+
+def value_range(dtype: str) -> tuple[float, float]:
+    if dtype == "bool":
+        return False, True
+    if is_exact(dtype):
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return -math.inf, math.inf
+
+
+NUMPY = Arrays()

@@ -1,0 +1,83 @@
+"""An op's kernel with its arguments, and one rank's view of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from spmd._core import Inference
+from spmd._runtime.arrays import Array, Arrays
+
+# A sharded kernel yields each array that the op all-reduces, and is sent the result.
+Steps = Generator[Array, Array, Any]
+
+
+@dataclass(frozen=True)
+class Call:
+    """`kernel(*args, **kwargs)`. Whatever stands for a tensor is replaced by a rank's shard."""
+
+    kernel: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+    def replacing(self, changes: Mapping[int | str, Any]) -> Call:
+        """A copy with other arguments at these positions and keywords."""
+        args = [changes.get(position, value) for position, value in enumerate(self.args)]
+        keywords = {key: value for key, value in changes.items() if isinstance(key, str)}
+        return Call(self.kernel, args, {**self.kwargs, **keywords})
+
+    def argument(self, place: int | str) -> Any:
+        return self.args[place] if isinstance(place, int) else self.kwargs[place]
+
+    def tensors(self, op: Inference) -> list[Any]:
+        """The arguments that are `op`'s inputs, in its order."""
+        parameters = op._parameters
+        found = [(self.argument(parameters[name][0]), element) for name, element in op._operands]
+        return [value if element < 0 else value[element] for value, element in found]
+
+    def run(self) -> Any:
+        return self.kernel(*self.args, **self.kwargs)
+
+
+class Local:
+    """One rank's part of a call. Inputs and attrs go by the names that the rule uses."""
+
+    def __init__(
+        self, xp: Arrays, op: Inference, call: Call, rank: int, inputs: Sequence[Array]
+    ) -> None:
+        self.xp, self.op, self.rank, self.inputs = xp, op, rank, inputs
+        self.shard = op._shard(rank)
+        self.output_shapes = [spec.local_shape(rank) for spec in op.outputs]
+        self._parameters = op._parameters
+        self._operands = op._operands
+        self._unplaced = call.replacing(op.local_attrs(rank))
+
+    def input(self, name: str) -> Array:
+        """None if the call lacks it."""
+        return self.inputs[self._operands.index((name, -1))] if self.has_input(name) else None
+
+    def has_input(self, name: str) -> bool:
+        return (name, -1) in self._operands
+
+    def attr(self, name: str, fallback: Any = None) -> Any:
+        value = self._parameters.get(name, (None, None))[1]
+        return fallback if value is None else value
+
+    def placed(self, inputs: Sequence[Array] | None = None, **attrs: Any) -> Call:
+        """The op's own call on this rank's inputs, or on others, with some attrs changed."""
+        changes = {self._parameters[name][0]: value for name, value in attrs.items()}
+        for (name, element), array in zip(self._operands, inputs or self.inputs, strict=True):
+            place = self._parameters[name][0]
+            if element < 0:
+                changes[place] = array
+            else:
+                changes.setdefault(place, list(self._unplaced.argument(place)))[element] = array
+        return self._unplaced.replacing(changes)
+
+    def widened(self, array: Array) -> Array:
+        """`array` in the dtype that statistics are taken in."""
+        dtypes = {spec._long_dtype for spec in (*self.op.inputs, *self.op.outputs)}
+        if self.xp.spec_of(array)._long_dtype.startswith("complex"):
+            return array
+        return self.xp.convert(array, "float64" if "float64" in dtypes else "float32")

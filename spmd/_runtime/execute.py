@@ -1,0 +1,130 @@
+"""Runs one sharded op, or a whole plan, on every rank."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from spmd import _core
+from spmd._core import Inference, ShardingError
+from spmd._runtime.arrays import Array, Arrays, Shards
+from spmd._runtime.call import Call, Local, Steps
+from spmd._runtime.kernels import KERNELS
+from spmd._runtime.shards import reshard
+
+SEED_STRIDE = 0x9E3779B1  # Keeps the seeds of one op's shards far from those of the next op's.
+
+
+def as_list(results: Any) -> list[Any]:
+    return list(results) if isinstance(results, list | tuple) else [results]
+
+
+def _idle_results(local: Local) -> list[Array] | None:
+    """The outputs of a rank that has nothing to compute. Kernels often refuse empty input."""
+    specs, shapes = local.op.outputs, local.output_shapes
+    reduction = local.shard._empty_reduction
+    has_data = [not is_placeholder for is_placeholder in local.op._placeholders]
+    is_empty = all(0 in shape for shape, real in zip(shapes, has_data, strict=True) if real)
+    if local.op._statistics or not (reduction or is_empty):
+        return None
+    return [
+        local.xp.identity(reduction or "sum", shape, spec._long_dtype) if real else None
+        for spec, shape, real in zip(specs, shapes, has_data, strict=True)
+    ]
+
+
+def lower(local: Local) -> Steps:
+    """All that one rank does for an op. It yields what it all-reduces, and returns its outputs."""
+    op, kernel = local.op, local.op._kernel
+    results: Any = _idle_results(local)
+    if results is None:
+        results = KERNELS[kernel[0]](local, *kernel[1]) if kernel else local.placed().run()
+    if inspect.isgenerator(results):
+        results = yield from results
+    results = as_list(results)
+    if len(results) != len(local.output_shapes):
+        raise ShardingError(
+            f"{op._name}: the rule gives {len(local.output_shapes)} outputs, "
+            f"but the kernel returns {len(results)}."
+        )
+
+    outputs = []
+    for result, spec, shape, is_placeholder in zip(
+        results, op.outputs, local.output_shapes, op._placeholders, strict=True
+    ):
+        if is_placeholder:
+            outputs.append(local.xp.full([max(size, 0) for size in shape], 0, spec._long_dtype))
+            continue
+        array = local.xp.convert(result, spec._long_dtype)
+        if kernel and kernel[0] != "custom":
+            array = array.reshape(shape)
+        if len(shape) != array.ndim or any(
+            size not in (-1, actual) for size, actual in zip(shape, array.shape, strict=True)
+        ):
+            raise ShardingError(
+                f"{op._name}: the kernel returns shape {list(array.shape)} on rank {local.rank}, "
+                f"but the rule gives {spec}, whose shard there is {shape}."
+            )
+        outputs.append(array)
+    return outputs
+
+
+def run_op(xp: Arrays, op: Inference, call: Call, inputs: Sequence[Shards]) -> list[Shards]:
+    """Runs the ranks in lockstep, on inputs that are laid out as `op` needs."""
+    mesh = op._mesh
+    parts = {r: Local(xp, op, call, r, [shards[r] for shards in inputs]) for r in mesh.process_ids}
+    programs = {rank: lower(local) for rank, local in parts.items()}
+    seed = xp.draw_seed() if op._is_random else 0
+
+    def advance(rank: int, received: Array, expects_end: bool) -> Any:
+        own_seed = seed + SEED_STRIDE * parts[rank].shard._index
+        with xp.seeded(own_seed) if op._is_random else contextlib.nullcontext():
+            try:
+                result, has_ended = programs[rank].send(received), False
+            except StopIteration as end:
+                result, has_ended = end.value, True
+        if has_ended != expects_end:
+            raise ShardingError(
+                f"{op._name}: its kernel does not issue the {len(op._statistics)} all-reduces "
+                "that its rule declares."
+            )
+        return result
+
+    received: Shards = dict.fromkeys(parts)
+    for collective in op._statistics:
+        sent = {rank: advance(rank, received[rank], False) for rank in parts}
+        combine = functools.partial(xp.combine, collective.op or "sum")
+        for rank in parts:
+            group = mesh._group(rank, collective.axes)
+            received[rank] = functools.reduce(combine, (sent[peer] for peer in group))
+    outputs = {rank: advance(rank, received[rank], True) for rank in parts}
+    return [{rank: outputs[rank][i] for rank in parts} for i in range(len(op.outputs))]
+
+
+def run_plan(
+    xp: Arrays,
+    plan: _core.Plan,
+    calls: Sequence[Call],
+    sources: Mapping[int, Shards],
+    wanted: Collection[int],
+) -> dict[int, Shards]:
+    """The shards of the `wanted` values, from those of the graph's sources. Both go by id."""
+    instructions = plan.instructions()
+    reads = [[step[1]] if step[0] == "move" else step[2] for step in instructions]
+    last_read = {slot: index for index, slots in enumerate(reads) for slot in slots}
+    slots = dict(sources)
+    for index, (kind, *fields) in enumerate(instructions):
+        if kind == "move":
+            source, target, before, after = fields
+            slots[target] = reshard(xp, slots[source], before, after)
+        else:
+            node, inputs, outputs, op = fields
+            results = run_op(xp, op, calls[node], [slots[slot] for slot in inputs])
+            slots.update(zip(outputs, results, strict=True))
+        for slot in reads[index]:
+            if last_read[slot] == index and slot not in wanted:
+                slots.pop(slot, None)
+    return {value: slots[value] for value in wanted}

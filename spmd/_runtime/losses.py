@@ -1,0 +1,75 @@
+"""Sharded kernels for losses."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from spmd._runtime.arrays import Array
+from spmd._runtime.call import Local, Steps
+from spmd._runtime.statistics import shifted
+
+# The rule's `Scores` and `Reduction`.
+LOGITS, LOG_PROBABILITIES, PROBABILITIES = range(3)
+NO_REDUCTION, MEAN, TOTAL = range(3)
+
+
+def mean_loss(local: Local) -> Array:
+    return local.placed(reduction=TOTAL).run() / local.shard.global_size("d")
+
+
+def _one_hot(local: Local, x: Array, axis: int) -> tuple[Array, Array]:
+    """Each hard label among this rank's classes, and whether it counts."""
+    label = local.input("label").reshape([*x.shape[:axis], 1, *x.shape[axis + 1 :]])
+    counts = label != local.attr("ignore_index")
+    classes = local.shard.global_size("classes")
+    if (counts & ((label < 0) | (label >= classes))).any():
+        raise IndexError(f"{local.op._name}: a label is outside the {classes} classes")
+    own = local.xp.convert(np.arange(x.shape[axis]) + local.shard.offset("classes"), "int64")
+    chosen = label == own.reshape([x.shape[axis]] + [1] * (x.ndim - axis - 1))
+    return local.widened(chosen & counts), local.widened(counts)
+
+
+def cross_entropy(local: Local, scores: int, is_soft: int, reduction: int) -> Steps:
+    """With t the weight that a sample gives each class, its loss is sum(t * (logsumexp - x))."""
+    xp, lib = local.xp, local.xp.lib
+    x = local.widened(local.input("x"))
+    axes = local.shard._dims("classes")
+    axis, is_cut = axes[0], local.shard.is_cut("classes")
+    is_weighted = local.has_input("weight")
+    weight = 1.0
+    if is_weighted:
+        weight = local.input("weight").reshape([x.shape[axis]] + [1] * (x.ndim - axis - 1))
+
+    label, counts = (local.input("label"), 1.0) if is_soft else _one_hot(local, x, axis)
+    smoothing = local.attr("label_smoothing", 0.0)
+    even = counts * smoothing / local.shard.global_size("classes")
+    target = weight * (label * (1 - smoothing) + even)
+
+    if scores == LOGITS and is_cut:
+        x, _ = yield from shifted(local, x, axes)
+    elif scores == LOGITS:
+        x = x - xp.max(x, axes)
+    elif scores == PROBABILITIES:
+        x = lib.log(lib.where(target != 0, x, 1.0))
+
+    terms = {"score": target * lib.where(target != 0, x, 0.0)}
+    if scores == LOGITS:
+        terms["exp"] = lib.exp(x)
+    if is_soft or is_weighted:
+        terms["target"] = target
+    if is_weighted and not is_soft:
+        terms["counts"] = weight * label
+    stacked = lib.stack([xp.sum(term, axes) for term in terms.values()])
+    sums = dict(zip(terms, (yield stacked) if is_cut else stacked, strict=True))
+
+    loss = -sums["score"]
+    if scores == LOGITS:
+        loss = loss + sums.get("target", counts) * lib.log(sums["exp"])
+    if len(local.output_shapes) == 2:  # Paddle's form also returns the softmax.
+        return lib.exp(x) / sums["exp"] if scores == LOGITS else None, loss
+    if reduction != MEAN:
+        return loss.sum() if reduction == TOTAL else loss
+    if is_soft:
+        return loss.sum() / local.shard.global_size("batch")
+    count = sums.get("counts", counts).sum()
+    return loss.sum() / ((yield count) if local.shard.is_cut("batch") else count)

@@ -1,0 +1,158 @@
+"""Whole arrays to shards and back, and the steps that change a layout.
+
+A step builds each rank's new shard from the ranks of its group alone, and fails unless they hold
+all of it. So data cannot move except as the plan's collectives say.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from spmd import _core
+from spmd._core import DistTensorSpec
+from spmd._runtime.arrays import Array, Arrays, Shards, is_exact
+
+
+class Block:
+    """The elements that one rank holds: for each dim, their ascending global indices."""
+
+    def __init__(self, spec: DistTensorSpec, rank: int) -> None:
+        self.runs = tuple(tuple(runs) for runs in spec._runs(rank))
+        self.indices = [
+            np.concatenate([np.arange(start, start + length) for start, length in runs])
+            for runs in self.runs
+        ]
+        self.shape = [len(indices) for indices in self.indices]
+
+    def overlap(self, other: Block) -> tuple[Any, Any]:
+        """Where the elements that both hold lie in this block, and in the other."""
+        common = [
+            np.intersect1d(a, b, assume_unique=True, return_indices=True)
+            for a, b in zip(self.indices, other.indices, strict=True)
+        ]
+        return _selector([c[1] for c in common]), _selector([c[2] for c in common])
+
+    def take_from(self, whole: Array) -> Array:
+        return whole[_selector(self.indices)]
+
+
+def _selector(indices: Sequence[np.ndarray]) -> Any:
+    """Indexes an array with the outer product of `indices`, by slices where it can."""
+    if all(len(i) == 0 or i[-1] - i[0] + 1 == len(i) for i in indices):
+        return (*(slice(int(i[0]), int(i[-1]) + 1) if len(i) else slice(0) for i in indices), ...)
+    return np.ix_(*indices)
+
+
+def _ranks(spec: DistTensorSpec) -> list[int]:
+    return spec._mesh.process_ids
+
+
+def _reduction(spec: DistTensorSpec) -> str:
+    return next(iter(spec.partial.values()))
+
+
+def _assemble(xp: Arrays, target: Block, dtype: str, pieces: list[tuple[Block, Array]]) -> Array:
+    result = xp.full(target.shape, 0, dtype)
+    filled = 0
+    for block, array in {block.runs: (block, array) for block, array in pieces}.values():
+        there, here = block.overlap(target)
+        piece = array[there]
+        result[here] = piece
+        filled += math.prod(piece.shape)
+    if filled != math.prod(target.shape):
+        raise RuntimeError("a collective's group does not hold the whole of a shard")
+    return result
+
+
+def _run_step(
+    xp: Arrays,
+    kind: str,
+    axes: Sequence[str],
+    before: DistTensorSpec,
+    after: DistTensorSpec,
+    shards: Shards,
+) -> Shards:
+    held = {rank: Block(before, rank) for rank in shards}
+    dtype = after._long_dtype
+
+    def receive(rank: int) -> Array:
+        group, target = before._mesh._group(rank, axes), Block(after, rank)
+        if kind in ("all_gather", "all_to_all", "permute"):
+            return _assemble(xp, target, dtype, [(held[peer], shards[peer]) for peer in group])
+        there, here = held[rank].overlap(target)
+        if kind == "slice":
+            return shards[rank][there]
+        if kind == "pad":
+            padded = xp.identity(_reduction(after), target.shape, dtype)
+            if rank == next(peer for peer in group if held[peer].runs == held[rank].runs):
+                padded[here] = shards[rank]
+            return padded
+        combine = functools.partial(xp.combine, _reduction(before))
+        return xp.convert(functools.reduce(combine, (shards[p][there] for p in group)), dtype)
+
+    return {rank: receive(rank) for rank in shards}
+
+
+def reshard(xp: Arrays, shards: Shards, src: DistTensorSpec, dst: DistTensorSpec) -> Shards:
+    for step in _core.steps(src, dst):
+        shards = _run_step(xp, *step, shards)
+    return shards
+
+
+def split(xp: Arrays, whole: Array, spec: DistTensorSpec) -> Shards:
+    """Each rank's shard. Along a partial axis, the first rank holds all of the value."""
+    shards = {rank: Block(spec, rank).take_from(whole) for rank in _ranks(spec)}
+    return reshard(xp, shards, spec._reduced, spec) if spec.partial else shards
+
+
+def split_randomly(
+    xp: Arrays, whole: Array, spec: DistTensorSpec, rng: np.random.Generator
+) -> Shards:
+    """The same, with random signed terms: x, 0, 0 would hide an op that is not linear."""
+    if not spec.partial:
+        return split(xp, whole, spec)
+    mesh = spec._mesh
+    axes = [mesh.dim_names[axis] for axis in spec.partial]
+    count = len(mesh._group(mesh.process_ids[0], axes))
+    terms = _random_terms(xp, whole, _reduction(spec), count, spec._long_dtype, rng)
+    return {
+        rank: Block(spec, rank).take_from(terms[mesh._group(rank, axes).index(rank)])
+        for rank in _ranks(spec)
+    }
+
+
+def _random_terms(
+    xp: Arrays, whole: Array, op: str, count: int, dtype: str, rng: np.random.Generator
+) -> list[Array]:
+    shape = tuple(whole.shape)
+
+    def draw(choices: Sequence[float]) -> Array:
+        return xp.convert(rng.choice(choices, shape), dtype)
+
+    if op == "sum" and dtype != "bool":
+        steps = [-2, -1, 1, 2] if is_exact(dtype) else np.linspace(-1, 1, 129).tolist()
+        others = [draw(steps) for _ in range(count - 1)]
+        terms = [functools.reduce(lambda a, b: a - b, others, whole), *others]
+    elif op == "prod" and not is_exact(dtype):
+        others = [draw([-2, -0.5, 0.5, 2]) for _ in range(count - 1)]
+        terms = [functools.reduce(lambda a, b: a / b, others, whole), *others]
+    else:  # One rank, chosen for each element, holds the value; the others hold a loser.
+        holder = rng.integers(count, size=shape)
+        loser = xp.identity(op, shape, dtype)
+        if not is_exact(dtype):
+            loser = whole + draw([-1, -2] if op == "max" else [1, 2])
+        terms = [xp.lib.where(xp.convert(holder == i, "bool"), whole, loser) for i in range(count)]
+    return [xp.convert(term, dtype) for term in terms]
+
+
+def join(xp: Arrays, shards: Shards, spec: DistTensorSpec) -> Array:
+    """The whole array, read out of the shards."""
+    shards = reshard(xp, shards, spec, spec._reduced)
+    pieces = [(Block(spec, rank), shard) for rank, shard in shards.items()]
+    everything = Block(spec._placed(spec._mesh, None), _ranks(spec)[0])
+    return _assemble(xp, everything, spec._long_dtype, pieces)

@@ -1,0 +1,13 @@
+"""PyTorch: capture a module as a graph, and run a plan for it."""
+
+try:
+    import torch as _torch  # noqa: F401
+except ImportError as error:
+    raise ImportError(
+        'spmd.torch needs PyTorch. Install it with: pip install "torch>=2.6"'
+    ) from error
+
+from spmd.torch._capture import capture
+from spmd.torch._simulate import simulate
+
+__all__ = ["capture", "simulate"]

@@ -1,0 +1,54 @@
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from spmd._runtime.arrays import Array, Arrays
+
+
+class TorchArrays(Arrays):
+    """PyTorch tensors on the CPU."""
+
+    lib = torch
+
+    def is_array(self, value: object) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def convert(self, value: Any, dtype: str) -> Array:
+        return torch.as_tensor(value).to(getattr(torch, dtype))
+
+    def copy(self, array: Array) -> Array:
+        return array.detach().clone(memory_format=torch.contiguous_format)
+
+    def to_numpy(self, array: Array) -> np.ndarray:
+        if array.is_floating_point() and array.element_size() < 4:
+            array = array.float()
+        return np.asarray(array.numpy(force=True))
+
+    def full(self, shape: Sequence[int], value: float, dtype: str) -> Array:
+        return torch.full(list(shape), value, dtype=getattr(torch, dtype))
+
+    def sum(self, array: Array, dims: tuple[int, ...]) -> Array:
+        return array.sum(dims, keepdim=True) if dims else array
+
+    def max(self, array: Array, dims: tuple[int, ...]) -> Array:
+        if array.numel() == 0:
+            return torch.full_like(self.sum(array, dims), -math.inf)
+        return array.amax(dims, keepdim=True) if dims else array
+
+    def draw_seed(self) -> int:
+        return int(torch.randint(2**31, ()))
+
+    @contextlib.contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        state = torch.get_rng_state()
+        torch.default_generator.manual_seed(seed)
+        try:
+            yield
+        finally:
+            torch.set_rng_state(state)

@@ -1,0 +1,75 @@
+"""Calls to PyTorch's ops, as rules read them and as ranks run them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from spmd._core import Value, get_spmd_rule
+from spmd._runtime.call import Call
+
+aten = torch.ops.aten
+
+
+def op_name(target: Any) -> str:
+    """ "aten.add.Tensor" for an op, and the plain name of anything else."""
+    return str(target) if isinstance(target, torch._ops.OpOverload) else str(target.__name__)
+
+
+def _runnable(target: Any) -> Callable[..., Any]:
+    """The op for shards, whose strides and device are not those of the capture."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("device") is not None:
+            kwargs["device"] = "cpu"
+        if target in (aten.view.default, aten._unsafe_view.default):
+            return aten.reshape.default(kwargs["self"], kwargs["size"])
+        if target in (aten.as_strided.default, aten.view_as_complex.default, aten.view.dtype):
+            args, kwargs = pytree.tree_map_only(torch.Tensor, _compact, (args, kwargs))
+        return target(*args, **kwargs)
+
+    return run
+
+
+def _compact(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def rule_call(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+    """A built-in rule takes ATen's keywords. A custom rule takes the tensors by position."""
+    arguments = target._schema.arguments
+    named = {**{a.name: value for a, value in zip(arguments, args, strict=False)}, **kwargs}
+    run = _runnable(target)
+    if not get_spmd_rule(op_name(target))._is_custom:
+        return Call(run, (), named)
+
+    def is_tensor(argument: Any) -> bool:
+        return "Tensor" in str(argument.type) and not isinstance(named.get(argument.name), float | int)
+
+    places = [argument.name for argument in arguments if is_tensor(argument)]
+    tensors = [named.pop(place, None) for place in places]
+    while tensors and tensors[-1] is None:
+        tensors.pop()
+    absent = dict.fromkeys(places[len(tensors) :])
+
+    def run_by_position(*given: Any, **attrs: Any) -> Any:
+        return run(**dict(zip(places, given, strict=False)), **absent, **attrs)
+
+    return Call(run_by_position, tensors, named)
+
+
+def fallback_call(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+    """A call whose one argument is the list of all its tensors."""
+    flat, structure = pytree.tree_flatten((tuple(args), dict(kwargs)))
+
+    def run(tensors: list[torch.Tensor]) -> Any:
+        supply = iter(tensors)
+        filled = [next(supply) if isinstance(leaf, Value) else leaf for leaf in flat]
+        local_args, local_kwargs = pytree.tree_unflatten(filled, structure)
+        results = pytree.tree_leaves(_runnable(target)(*local_args, **local_kwargs))
+        return [result for result in results if isinstance(result, torch.Tensor)]
+
+    return Call(run, [[leaf for leaf in flat if isinstance(leaf, Value)]], {})
