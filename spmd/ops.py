@@ -36,7 +36,9 @@ def _binary(op: str, kernel: Callable[..., Any]) -> Callable[[Any, Any], Any]:
 
 def _reduction(op: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
     def run(x: Any, axis: Any, keepdims: bool) -> Any:
-        return kernel(x, tuple(np.atleast_1d(axis)) or None if axis is not None else None, keepdims=keepdims)
+        return kernel(
+            x, tuple(np.atleast_1d(axis)) or None if axis is not None else None, keepdims=keepdims
+        )
 
     def reduce(x: Any, axis: Axes = None, keepdims: bool = False) -> Any:
         return _one(op, run, x, axis, keepdims)

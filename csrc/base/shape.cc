@@ -27,7 +27,8 @@ void CheckShape(const Shape& shape) {
   int64_t count = 1;
   for (int64_t size : shape) {
     if (size < kUnknownSize) {
-      Fail("shape ", shape, " has the negative size ", size, "; only -1, for an unknown size, is allowed.");
+      Fail("shape ", shape, " has the negative size ", size,
+           "; only -1, for an unknown size, is allowed.");
     }
     if (size > 0 && (__builtin_mul_overflow(count, size, &count) || count > kMaxElements)) {
       Fail("shape ", shape, " is too large and overflows: a tensor holds at most 2^57 elements.");

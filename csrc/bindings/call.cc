@@ -11,7 +11,8 @@ const TensorType* TypeOfSpec(py::handle value) {
 }  // namespace
 
 bool Call::AddTensorList(py::handle list, Arguments::Item& item) {
-  const std::span<PyObject*> elements(PySequence_Fast_ITEMS(list.ptr()), PySequence_Fast_GET_SIZE(list.ptr()));
+  const std::span<PyObject*> elements(PySequence_Fast_ITEMS(list.ptr()),
+                                      PySequence_Fast_GET_SIZE(list.ptr()));
   if (std::ranges::none_of(elements, type_of_)) return false;
   item.kind = Arguments::Kind::kTensorList;
   for (py::handle element : elements) {
@@ -54,14 +55,18 @@ void Call::AddKeywords(const py::dict& keywords) {
 
 SpecCall::SpecCall() : Call(&TypeOfSpec) {}
 
-const PySpec& SpecCall::spec(const Operand& input) const { return *As<PySpec>(tensor(input.source)); }
+const PySpec& SpecCall::spec(const Operand& input) const {
+  return *As<PySpec>(tensor(input.source));
+}
 
-void SpecCall::JoinMesh(const Op& op, const PySpec& spec, const std::function<std::string()>& name) {
+void SpecCall::JoinMesh(const Op& op, const PySpec& spec,
+                        const std::function<std::string()>& name) {
   if (!spec.attr.mesh) return;
   if (!first_) first_ = &spec;
   if (spec.attr.mesh != first_->attr.mesh) {
-    Fail(op.call.name(), ": ", name(), " is on mesh ", *spec.attr.mesh, ", but an earlier operand is on mesh ",
-         *first_->attr.mesh, ". All operands must be on the same mesh.");
+    Fail(op.call.name(), ": ", name(), " is on mesh ", *spec.attr.mesh,
+         ", but an earlier operand is on mesh ", *first_->attr.mesh,
+         ". All operands must be on the same mesh.");
   }
 }
 

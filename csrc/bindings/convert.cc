@@ -48,7 +48,8 @@ struct AttrToPython {
 }  // namespace
 
 void FailType(std::string_view what, std::string_view expected, py::handle value) {
-  Fail<TypeError>(what, " must be ", expected, ", got ", value.is_none() ? "None" : TypeName(value), ".");
+  Fail<TypeError>(what, " must be ", expected, ", got ", value.is_none() ? "None" : TypeName(value),
+                  ".");
 }
 
 std::optional<int64_t> AsInt(py::handle value, std::string_view what) {
@@ -62,14 +63,16 @@ std::optional<int64_t> AsInt(py::handle value, std::string_view what) {
   const int64_t result = PyLong_AsLongLongAndOverflow(value.ptr(), &overflow);
   if (overflow) {
     const bool is_printable = value.attr("bit_length")().cast<int64_t>() < 256;
-    Fail(what, " is too large: ", is_printable ? std::string(py::str(value)) : "it", " overflows 64 bits.");
+    Fail(what, " is too large: ", is_printable ? std::string(py::str(value)) : "it",
+         " overflows 64 bits.");
   }
   return result;
 }
 
 std::optional<DType> AsDType(py::handle value) {
   const std::string_view type = TypeName(value);
-  if (type == "torch.dtype") return ParseDType(std::string(py::str(value)).substr(sizeof("torch.") - 1));
+  if (type == "torch.dtype")
+    return ParseDType(std::string(py::str(value)).substr(sizeof("torch.") - 1));
   if (type.starts_with("numpy.dtype")) return ParseDType(std::string(py::str(value.attr("name"))));
   if (PyType_Check(value.ptr()) && py::str(value.attr("__module__")).equal(py::str("numpy"))) {
     return AsDType(py::module_::import("numpy").attr("dtype")(value));
@@ -84,8 +87,10 @@ std::optional<Attr> AsAttr(py::handle value) {
   if (PyLong_Check(object)) return Attr(*AsInt(value, "an int argument"));
   if (PyFloat_Check(object)) return Attr(PyFloat_AS_DOUBLE(object));
   if (PyUnicode_Check(object)) return Attr(std::string(ToText(value, "a str argument")));
-  if (IsListOrTuple(value) || PyRange_Check(object)) return ListAsAttr(ToItems(value, "a list argument", ""));
-  if (PyComplex_Check(object)) return Complex{PyComplex_RealAsDouble(object), PyComplex_ImagAsDouble(object)};
+  if (IsListOrTuple(value) || PyRange_Check(object))
+    return ListAsAttr(ToItems(value, "a list argument", ""));
+  if (PyComplex_Check(object))
+    return Complex{PyComplex_RealAsDouble(object), PyComplex_ImagAsDouble(object)};
   if (IsNumpyScalar(value)) {
     const py::object item = value.attr("item")();
     return IsNumpyScalar(item) ? std::nullopt : AsAttr(item);
@@ -167,7 +172,8 @@ void UnpackInto(std::string_view function, std::span<const char* const> names, s
                 const py::args& args, const py::kwargs& kwargs, py::handle* out) {
   const auto usage = [&] { return Cat(function, "(", Join(names), ")"); };
   if (args.size() > names.size()) {
-    Fail<TypeError>(usage(), " takes ", Count(std::ssize(names), "argument"), ", got ", args.size(), ".");
+    Fail<TypeError>(usage(), " takes ", Count(std::ssize(names), "argument"), ", got ", args.size(),
+                    ".");
   }
   for (size_t i = 0; i < args.size(); ++i) out[i] = PyTuple_GET_ITEM(args.ptr(), i);
   for (const auto& [key, value] : kwargs) {

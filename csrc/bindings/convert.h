@@ -15,7 +15,9 @@
 namespace spmd::python {
 
 inline std::string_view TypeName(py::handle value) { return Py_TYPE(value.ptr())->tp_name; }
-inline bool IsListOrTuple(py::handle value) { return PyList_Check(value.ptr()) || PyTuple_Check(value.ptr()); }
+inline bool IsListOrTuple(py::handle value) {
+  return PyList_Check(value.ptr()) || PyTuple_Check(value.ptr());
+}
 
 // "`what` must be `expected`, got int."
 [[noreturn]] void FailType(std::string_view what, std::string_view expected, py::handle value);

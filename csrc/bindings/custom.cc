@@ -37,8 +37,8 @@ std::shared_ptr<py::object> Hold(py::handle function, std::string_view what) {
 void CheckDeclared(const OpCall& call, std::string_view name, bool is_input) {
   const int index = call.schema().Find(name);
   if (index >= 0 && call.schema().params[index].takes_tensors() == is_input) return;
-  Fail("the rule uses the ", is_input ? "input " : "attr ", Quote(name), ", but declares ", call.schema(),
-       "; add it to ", is_input ? "inputs=" : "attrs=", " in register_rule.");
+  Fail("the rule uses the ", is_input ? "input " : "attr ", Quote(name), ", but declares ",
+       call.schema(), "; add it to ", is_input ? "inputs=" : "attrs=", " in register_rule.");
 }
 
 std::string_view InputName(const OpCall& call, py::handle name) {
@@ -52,18 +52,22 @@ bool ToFlag(py::handle value, std::string_view what) {
   return value.ptr() == Py_True;
 }
 
-ReduceOp ToReduceOp(py::handle name) { return name.is_none() ? ReduceOp::kSum : ParseReduceOp(ToText(name, "op")); }
+ReduceOp ToReduceOp(py::handle name) {
+  return name.is_none() ? ReduceOp::kSum : ParseReduceOp(ToText(name, "op"));
+}
 
 class PyBuilder {
  public:
-  explicit PyBuilder(std::shared_ptr<const OpCall> call) : call_(std::move(call)), builder_(*call_) {}
+  explicit PyBuilder(std::shared_ptr<const OpCall> call)
+      : call_(std::move(call)), builder_(*call_) {}
 
   SignatureBuilder& builder() {
     if (is_built_) Fail("this SignatureBuilder has been built already.");
     return builder_;
   }
 
-  py::object Add(FactorKind kind, py::handle name, py::handle size, py::handle op, py::handle contiguous) {
+  py::object Add(FactorKind kind, py::handle name, py::handle size, py::handle op,
+                 py::handle contiguous) {
     const std::string_view text = name.is_none() ? "whole" : ToText(name, "a factor's name");
     const auto add = [&](int64_t length) {
       const Factor factor = builder().Add(text, kind, length, ToReduceOp(op));
@@ -83,9 +87,11 @@ class PyBuilder {
     Factors factors;
     for (py::handle dim : ToItems(dims, "dims", "a list of factors")) {
       Factors parts;
-      for (py::handle part : PyTuple_Check(dim.ptr()) ? py::reinterpret_borrow<py::tuple>(dim) : py::tuple(py::make_tuple(dim))) {
+      for (py::handle part : PyTuple_Check(dim.ptr()) ? py::reinterpret_borrow<py::tuple>(dim)
+                                                      : py::tuple(py::make_tuple(dim))) {
         const PyFactor* factor = As<PyFactor>(part);
-        if (!factor) FailType("each dim", "a factor or a tuple of factors (unpack a list with *)", part);
+        if (!factor)
+          FailType("each dim", "a factor or a tuple of factors (unpack a list with *)", part);
         if (factor->builder != token_) Fail("a factor comes from another SignatureBuilder.");
         parts.push_back(factor->factor);
       }
@@ -127,10 +133,12 @@ class PyBuilder {
 
 // Defines a builder method, whose body gets the arguments as an array.
 template <size_t N, class Body>
-void Def(py::class_<PyBuilder>& cls, const char* method, const char* const (&params)[N], size_t required, Body body, const char* doc) {
+void Def(py::class_<PyBuilder>& cls, const char* method, const char* const (&params)[N],
+         size_t required, Body body, const char* doc) {
   cls.def(
       method,
-      [method, names = std::to_array(params), required, body](PyBuilder& self, const py::args& args, const py::kwargs& kwargs) {
+      [method, names = std::to_array(params), required, body](PyBuilder& self, const py::args& args,
+                                                              const py::kwargs& kwargs) {
         std::array<py::handle, N> values;
         UnpackInto(method, names, required, args, kwargs, values.data());
         return body(self, values);
@@ -140,42 +148,58 @@ void Def(py::class_<PyBuilder>& cls, const char* method, const char* const (&par
 
 void BindBuilder(py::module_& module) {
   py::class_<PyFactor>(module, "Factor");
-  PublicClass<PySignature>(module, "Signature", "What an op means. SignatureBuilder.build makes one.");
-  auto cls = PublicClass<PyBuilder>(module, "SignatureBuilder", "States what an op means, in factors.");
+  PublicClass<PySignature>(module, "Signature",
+                           "What an op means. SignatureBuilder.build makes one.");
+  auto cls =
+      PublicClass<PyBuilder>(module, "SignatureBuilder", "States what an op means, in factors.");
   cls.def(py::init([](const py::args& args, const py::kwargs& kwargs) {
     const auto [op] = Unpack("SignatureBuilder", {"op"}, 1, args, kwargs);
     if (!As<PyOpCall>(op)) FailType("op", "the OpCall that the rule was given", op);
     return std::make_unique<PyBuilder>(As<PyOpCall>(op)->call);
   }));
   const auto factor = [&](const char* method, FactorKind kind, const char* doc) {
-    Def(cls, method, {"name", "size", "contiguous"}, kind != FactorKind::kWhole,
+    Def(
+        cls, method, {"name", "size", "contiguous"}, kind != FactorKind::kWhole,
         [kind](PyBuilder& self, auto a) { return self.Add(kind, a[0], a[1], Py_None, a[2]); }, doc);
   };
-  factor("map", FactorKind::kMap, "A factor along which ranks work apart; for a shape, a list of them.");
-  factor("lookup", FactorKind::kLookup, "A factor of a table; a rank gives zero for the entries it lacks.");
+  factor("map", FactorKind::kMap,
+         "A factor along which ranks work apart; for a shape, a list of them.");
+  factor("lookup", FactorKind::kLookup,
+         "A factor of a table; a rank gives zero for the entries it lacks.");
   factor("stat", FactorKind::kStat, "A factor over which the op all-reduces statistics.");
   factor("whole", FactorKind::kWhole, "A factor that is never cut.");
-  Def(cls, "reduce", {"name", "op", "size", "contiguous"}, 1,
+  Def(
+      cls, "reduce", {"name", "op", "size", "contiguous"}, 1,
       [](PyBuilder& self, auto a) { return self.Add(FactorKind::kReduce, a[0], a[2], a[1], a[3]); },
       "A factor whose cut leaves the outputs partial.");
-  Def(cls, "input", {"input", "dims", "broadcast"}, 2,
-      [](PyBuilder& self, auto a) { self.builder().BroadcastInput(self.ToInput(a[0]), self.ToDims(a[1]), ToFlag(a[2], "broadcast") ? kMaxRank : 0); },
+  Def(
+      cls, "input", {"input", "dims", "broadcast"}, 2,
+      [](PyBuilder& self, auto a) {
+        self.builder().BroadcastInput(self.ToInput(a[0]), self.ToDims(a[1]),
+                                      ToFlag(a[2], "broadcast") ? kMaxRank : 0);
+      },
       "Binds an input's dims, which sets or checks each factor's size.");
-  Def(cls, "addend", {"input", "dims"}, 2, [](PyBuilder& self, auto a) { self.builder().Addend(self.ToInput(a[0]), self.ToDims(a[1])); },
+  Def(
+      cls, "addend", {"input", "dims"}, 2,
+      [](PyBuilder& self, auto a) { self.builder().Addend(self.ToInput(a[0]), self.ToDims(a[1])); },
       "Binds an input, such as a bias, that counts once when the output is partial.");
-  Def(cls, "output", {"name", "dims", "dtype"}, 2,
+  Def(
+      cls, "output", {"name", "dims", "dtype"}, 2,
       [](PyBuilder& self, auto a) {
         const std::string_view name = ToText(a[0], "an output's name");
-        a[2].is_none() ? self.builder().Output(name, self.ToDims(a[1])) : self.builder().Output(name, self.ToDims(a[1]), ToDType(a[2]));
+        a[2].is_none() ? self.builder().Output(name, self.ToDims(a[1]))
+                       : self.builder().Output(name, self.ToDims(a[1]), ToDType(a[2]));
       },
       "Adds an output. Its dtype defaults to the promotion of the inputs'.");
-  Def(cls, "all_reduce", {"name", "over", "dims", "op", "dtype"}, 3,
+  Def(
+      cls, "all_reduce", {"name", "over", "dims", "op", "dtype"}, 3,
       [](PyBuilder& self, auto a) {
-        self.builder().AllReduce(ToText(a[0], "name"), self.ToDims(a[1]), self.ToDims(a[2]), ToReduceOp(a[3]),
-                                 a[4].is_none() ? DType::kF32 : ToDType(a[4]));
+        self.builder().AllReduce(ToText(a[0], "name"), self.ToDims(a[1]), self.ToDims(a[2]),
+                                 ToReduceOp(a[3]), a[4].is_none() ? DType::kF32 : ToDType(a[4]));
       },
       "When a factor in `over` is cut, the op all-reduces an array of `dims`.");
-  Def(cls, "bind", {"attr", "value"}, 2, [](PyBuilder& self, auto a) { self.Bind(a[0], a[1]); },
+  Def(
+      cls, "bind", {"attr", "value"}, 2, [](PyBuilder& self, auto a) { self.Bind(a[0], a[1]); },
       "Gives each rank its own value of an attr: value(shard).");
   cls.def(
       "linear_in",
@@ -187,31 +211,44 @@ void BindBuilder(py::module_& module) {
         self.builder().LinearIn(group, ToReduceOp(op));
       },
       "The op commutes with a pending reduction that these inputs, and only they, share.");
-  DefMethod(cls, "random", nullptr, [](PyBuilder& self) { self.builder().Random(); }, "The op draws random numbers.");
+  DefMethod(
+      cls, "random", nullptr, [](PyBuilder& self) { self.builder().Random(); },
+      "The op draws random numbers.");
   DefMethod(cls, "build", nullptr, [](PyBuilder& self) { return self.Build(); });
 }
 
 void BindOpCall(py::module_& module) {
   py::class_<PyOperand>(module, "Operand")
-      .def_property_readonly("shape", [](const PyOperand& self) { return ToList(self.operand().shape()); })
+      .def_property_readonly("shape",
+                             [](const PyOperand& self) { return ToList(self.operand().shape()); })
       .def_property_readonly("ndim", [](const PyOperand& self) { return self.operand().rank(); })
-      .def_property_readonly("dtype", [](const PyOperand& self) { return FromDType(self.operand().dtype()); });
+      .def_property_readonly(
+          "dtype", [](const PyOperand& self) { return FromDType(self.operand().dtype()); });
 
-  auto cls = PublicClass<PyOpCall>(module, "OpCall", "All that a rule sees: shapes, dtypes and attrs.");
+  auto cls =
+      PublicClass<PyOpCall>(module, "OpCall", "All that a rule sees: shapes, dtypes and attrs.");
   cls.def_property_readonly("name", [](const PyOpCall& self) { return self.call->name(); });
   cls.def("input", [](const PyOpCall& self, const py::args& args, const py::kwargs& kwargs) {
-    const auto [name, least, most] = Unpack("input", {"name", "min_rank", "max_rank"}, 1, args, kwargs);
+    const auto [name, least, most] =
+        Unpack("input", {"name", "min_rank", "max_rank"}, 1, args, kwargs);
     const auto rank = [](py::handle value, int fallback) {
-      return value.is_none() ? fallback : static_cast<int>(std::clamp<int64_t>(ToInt(value, "a rank"), 0, kMaxRank));
+      return value.is_none()
+                 ? fallback
+                 : static_cast<int>(std::clamp<int64_t>(ToInt(value, "a rank"), 0, kMaxRank));
     };
-    return PyOperand{self.call, self.call->input(InputName(*self.call, name), rank(least, 0), rank(most, kMaxRank)).index};
+    return PyOperand{
+        self.call,
+        self.call->input(InputName(*self.call, name), rank(least, 0), rank(most, kMaxRank)).index};
   });
   DefMethod(cls, "inputs", "name", [](const PyOpCall& self, py::handle name) {
     py::list inputs;
-    for (const Operand& input : self.call->inputs(InputName(*self.call, name))) inputs.append(PyOperand{self.call, input.index});
+    for (const Operand& input : self.call->inputs(InputName(*self.call, name)))
+      inputs.append(PyOperand{self.call, input.index});
     return inputs;
   });
-  DefMethod(cls, "has_input", "name", [](const PyOpCall& self, py::handle name) { return self.call->has_input(InputName(*self.call, name)); });
+  DefMethod(cls, "has_input", "name", [](const PyOpCall& self, py::handle name) {
+    return self.call->has_input(InputName(*self.call, name));
+  });
   DefMethod(cls, "attr", "name", [](const PyOpCall& self, py::handle name) {
     CheckDeclared(*self.call, ToText(name, "an attr's name"), /*is_input=*/false);
     return FromAttr(self.call->attr(ToText(name, "")));
@@ -231,7 +268,8 @@ Factors Named(const Shard& shard, py::handle name) {
 Factor OnlyNamed(const Shard& shard, py::handle name) {
   const Factors named = Named(shard, name);
   if (named.size() != 1) {
-    Fail(shard.op().call.name(), " has ", Count(named.size(), "factor"), " named ", Quote(ToText(name, "")), ", not one.");
+    Fail(shard.op().call.name(), " has ", Count(named.size(), "factor"), " named ",
+         Quote(ToText(name, "")), ", not one.");
   }
   return named[0];
 }
@@ -251,13 +289,17 @@ py::tuple DimsOf(const Shard& shard, py::handle name) {
 void BindShard(py::module_& module) {
   py::class_<Shard> cls(module, "Shard", "One rank's part of an op. Factors go by name.");
   DefMethod(cls, "is_cut", "factor", [](const Shard& self, py::handle name) {
-    return std::ranges::any_of(Named(self, name), [&](Factor factor) { return self.is_cut(factor); });
+    return std::ranges::any_of(Named(self, name),
+                               [&](Factor factor) { return self.is_cut(factor); });
   });
-  DefMethod(cls, "size", "factor", [](const Shard& self, py::handle name) { return self.size(OnlyNamed(self, name)); });
-  DefMethod(cls, "offset", "factor", [](const Shard& self, py::handle name) { return self.offset(OnlyNamed(self, name)); });
+  DefMethod(cls, "size", "factor",
+            [](const Shard& self, py::handle name) { return self.size(OnlyNamed(self, name)); });
+  DefMethod(cls, "offset", "factor",
+            [](const Shard& self, py::handle name) { return self.offset(OnlyNamed(self, name)); });
   DefMethod(cls, "global_size", "factor", [](const Shard& self, py::handle name) {
     int64_t size = 1;
-    for (Factor factor : Named(self, name)) size = MulSizes(size, self.op().sig.factors[factor.id].size);
+    for (Factor factor : Named(self, name))
+      size = MulSizes(size, self.op().sig.factors[factor.id].size);
     return size;
   });
   cls.def("_dims", &DimsOf).def_property_readonly("_index", &Shard::index);
@@ -268,27 +310,33 @@ void BindShard(py::module_& module) {
 }
 
 // `params` holds (name, type, is required, default).
-void Register(const std::string& name, const py::list& params, bool takes_any_attrs, py::handle function) {
+void Register(const std::string& name, const py::list& params, bool takes_any_attrs,
+              py::handle function) {
   Schema schema;
   schema.is_custom = true;
   schema.takes_any_attrs = takes_any_attrs;
   for (py::handle entry : params) {
     const auto fields = py::reinterpret_borrow<py::tuple>(entry);
     const std::string param_name(ToText(fields[0], "a parameter's name"));
-    if (!IsWord(param_name)) Fail(name, ": ", Quote(param_name), " cannot name a parameter; use letters, digits and underscores.");
+    if (!IsWord(param_name))
+      Fail(name, ": ", Quote(param_name),
+           " cannot name a parameter; use letters, digits and underscores.");
     if (schema.Find(param_name) >= 0) Fail(name, " declares ", Quote(param_name), " twice.");
-    Param& param = schema.params.emplace_back(Schema::Parse(Cat(ToText(fields[1], "a type"), " x")).params[0]);
+    Param& param =
+        schema.params.emplace_back(Schema::Parse(Cat(ToText(fields[1], "a type"), " x")).params[0]);
     param.names = {param_name};
     if (fields[2].cast<bool>()) continue;
     param.default_value = AsAttr(fields[3]);
-    if (!param.default_value) FailType(Cat(name, ": the default of ", param_name), DescribeType(param), fields[3]);
+    if (!param.default_value)
+      FailType(Cat(name, ": the default of ", param_name), DescribeType(param), fields[3]);
   }
   const auto describe = [held = Hold(function, "a rule")](const OpCall& op) {
     const PyOpCall call = {std::make_shared<const OpCall>(op)};
     const py::object result = (*held)(call);
     const PySignature* built = As<PySignature>(result);
     if (!built) FailType("the rule's result", "the Signature from sig.build()", result);
-    if (built->call != call.call) Fail("the rule returned a Signature that it built for another call.");
+    if (built->call != call.call)
+      Fail("the rule returned a Signature that it built for another call.");
     return built->sig;
   };
   DefaultRegistry().Replace({name, {{std::move(schema), describe}}});

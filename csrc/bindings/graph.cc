@@ -26,7 +26,9 @@ const TensorType* TypeOfValue(py::handle value) {
   return found ? &found->type : nullptr;
 }
 
-PySpec Unplaced(const TensorType& type) { return Spec{type, Layout::Replicated(type.rank()), nullptr}; }
+PySpec Unplaced(const TensorType& type) {
+  return Spec{type, Layout::Replicated(type.rank()), nullptr};
+}
 
 PyValue ValueOf(const Graph& graph, int id) { return {id, graph.values().at(id).type}; }
 
@@ -42,8 +44,8 @@ std::vector<TensorType> ToTypes(py::handle specs) {
   return types;
 }
 
-py::list AddNode(Graph& graph, const std::string& name, const std::string& op, const py::tuple& args,
-                 const py::dict& kwargs, py::handle results) {
+py::list AddNode(Graph& graph, const std::string& name, const std::string& op,
+                 const py::tuple& args, const py::dict& kwargs, py::handle results) {
   Call call(&TypeOfValue);
   for (py::handle arg : args) call.Add(arg);
   call.AddKeywords(kwargs);
@@ -52,13 +54,14 @@ py::list AddNode(Graph& graph, const std::string& name, const std::string& op, c
     const PyValue* value = As<PyValue>(call.tensor(i));
     tensors.push_back(value ? value->id : -1);
   }
-  const std::vector<TensorType> types = results.is_none() ? std::vector<TensorType>() : ToTypes(results);
+  const std::vector<TensorType> types =
+      results.is_none() ? std::vector<TensorType>() : ToTypes(results);
   return OutputsOf(graph, graph.AddNode(name, DefaultRegistry().Get(op), call.arguments(), tensors,
                                         results.is_none() ? nullptr : &types));
 }
 
-py::list AddFallback(Graph& graph, const std::string& name, const std::string& op, const py::list& inputs,
-                     py::handle results) {
+py::list AddFallback(Graph& graph, const std::string& name, const std::string& op,
+                     const py::list& inputs, py::handle results) {
   SmallVector<int, 8> ids;
   for (py::handle input : inputs) ids.push_back(input.cast<const PyValue&>().id);
   return OutputsOf(graph, graph.AddFallback(name, op, ids, ToTypes(results)));
@@ -70,7 +73,8 @@ PyPlan PropagatePins(std::shared_ptr<Graph> graph, py::handle mesh_object, const
   for (py::handle item : items) {
     const auto pair = py::reinterpret_borrow<py::tuple>(item);
     const std::string key(ToText(pair[0], "a pin's key"));
-    pins.push_back({key, InContext([&] { return Cat("the pin ", Quote(key)); }, [&] { return ToLayout(pair[1], *mesh); })});
+    pins.push_back({key, InContext([&] { return Cat("the pin ", Quote(key)); },
+                                   [&] { return ToLayout(pair[1], *mesh); })});
   }
   const py::gil_scoped_release release;
   PyPlan result = {Propagate(graph, mesh, pins), {}};
@@ -84,15 +88,18 @@ py::list Instructions(const PyPlan& self) {
   for (const auto& instruction : self.program.instructions) {
     if (const auto* move = std::get_if<Program::Move>(&instruction)) {
       const auto spec = [&](int slot) {
-        return PySpec({self.plan.graph->values()[move->value].type, self.program.slot_layouts[slot], self.plan.mesh});
+        return PySpec({self.plan.graph->values()[move->value].type, self.program.slot_layouts[slot],
+                       self.plan.mesh});
       };
-      instructions.append(py::make_tuple("move", move->from_slot, move->to_slot, spec(move->from_slot), spec(move->to_slot)));
+      instructions.append(py::make_tuple("move", move->from_slot, move->to_slot,
+                                         spec(move->from_slot), spec(move->to_slot)));
       continue;
     }
     const Program::Run& run = std::get<Program::Run>(instruction);
     PyInference op = {self.plan.sharded_op(run.node), {}};
     for (int slot : run.input_slots) op.given.push_back(self.program.slot_layouts[slot]);
-    instructions.append(py::make_tuple("run", run.node, ToList(run.input_slots), ToList(run.output_slots), std::move(op)));
+    instructions.append(py::make_tuple("run", run.node, ToList(run.input_slots),
+                                       ToList(run.output_slots), std::move(op)));
   }
   return instructions;
 }
@@ -111,12 +118,16 @@ void BindGraph(py::module_& module) {
              const auto index = std::ranges::find(kValueKinds, kind) - kValueKinds;
              return ValueOf(self, self.AddSource(name, ToSpec(spec, name).type, ValueKind(index)));
            })
-      .def("add_alias", [](Graph& self, const std::string& name, const PyValue& value) { self.AddAlias(name, value.id); })
+      .def("add_alias", [](Graph& self, const std::string& name,
+                           const PyValue& value) { self.AddAlias(name, value.id); })
       .def("add_node", &AddNode)
       .def("add_fallback", &AddFallback)
-      .def("add_output", [](Graph& self, const std::string& name, const PyValue& value) { return self.AddOutput(name, value.id); })
-      .def("has", [](const Graph& self, const std::string& name) { return self.Find(name) != nullptr; })
-      .def("get", [](const Graph& self, const std::string& name) { return ToList(self.Get(name).values); })
+      .def("add_output", [](Graph& self, const std::string& name,
+                            const PyValue& value) { return self.AddOutput(name, value.id); })
+      .def("has",
+           [](const Graph& self, const std::string& name) { return self.Find(name) != nullptr; })
+      .def("get",
+           [](const Graph& self, const std::string& name) { return ToList(self.Get(name).values); })
       .def("first_difference", &FirstDifference)
       .def("value_names",
            [](const Graph& self) {
@@ -127,7 +138,8 @@ void BindGraph(py::module_& module) {
       .def("nodes", [](const Graph& self) {
         py::list nodes;
         for (const Node& node : self.nodes()) {
-          nodes.append(py::make_tuple(node.name, node.op->call.name(), ToList(node.inputs), ToList(node.outputs), node.is_fallback));
+          nodes.append(py::make_tuple(node.name, node.op->call.name(), ToList(node.inputs),
+                                      ToList(node.outputs), node.is_fallback));
         }
         return nodes;
       });
@@ -138,7 +150,8 @@ void BindGraph(py::module_& module) {
              if (value >= self.plan.layouts.size()) Fail("the plan has no value ", value, ".");
              return PySpec(self.plan.spec(static_cast<int>(value)));
            })
-      .def("collectives", [](const PyPlan& self) { return ToList(ListCollectives(self.plan, self.program)); })
+      .def("collectives",
+           [](const PyPlan& self) { return ToList(ListCollectives(self.plan, self.program)); })
       .def("instructions", &Instructions);
 
   module.def("propagate", &PropagatePins);

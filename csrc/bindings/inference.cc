@@ -15,7 +15,8 @@ namespace {
 // Reads `(op, *args, mesh=None, **attrs)`. The strategy is left for the caller to choose.
 PyInference ReadCall(std::string_view function, const py::args& args, py::kwargs& kwargs) {
   if (args.empty()) Fail<TypeError>(function, "(op, *inputs, **attrs) is missing the op's name.");
-  const RulePtr rule = DefaultRegistry().Get(ToText(PyTuple_GET_ITEM(args.ptr(), 0), "an op's name"));
+  const RulePtr rule =
+      DefaultRegistry().Get(ToText(PyTuple_GET_ITEM(args.ptr(), 0), "an op's name"));
   const py::object mesh = kwargs.empty() ? py::none() : kwargs.attr("pop")("mesh", py::none());
   SpecCall call;
   for (size_t i = 1; i < args.size(); ++i) call.Add(PyTuple_GET_ITEM(args.ptr(), i));
@@ -70,13 +71,18 @@ std::pair<Spec, Spec> ReadEnds(py::handle src, py::handle dst) {
     return InContext([] { return "reshard_steps"; }, [&] { return ToSpec(value, name).Checked(); });
   };
   const Spec from = checked(src, "src");
-  const Spec to = checked(As<PySpec>(dst) ? py::reinterpret_borrow<py::object>(dst) : src.attr("_placed")(PyMesh{from.mesh}, dst), "dst");
+  const Spec to = checked(As<PySpec>(dst) ? py::reinterpret_borrow<py::object>(dst)
+                                          : src.attr("_placed")(PyMesh{from.mesh}, dst),
+                          "dst");
   if (from.mesh != to.mesh) {
-    Fail("reshard_steps: src is on mesh ", *from.mesh, " and dst on mesh ", *to.mesh, "; both must be on the same mesh.");
+    Fail("reshard_steps: src is on mesh ", *from.mesh, " and dst on mesh ", *to.mesh,
+         "; both must be on the same mesh.");
   }
-  const bool dtypes_agree = from.type.dtype == to.type.dtype || from.type.dtype == DType::kUnknown || to.type.dtype == DType::kUnknown;
+  const bool dtypes_agree = from.type.dtype == to.type.dtype ||
+                            from.type.dtype == DType::kUnknown || to.type.dtype == DType::kUnknown;
   if (from.type.shape != to.type.shape || !dtypes_agree) {
-    Fail("reshard_steps: src is ", from.type, " and dst is ", to.type, "; both must have the same shape and dtype.");
+    Fail("reshard_steps: src is ", from.type, " and dst is ", to.type,
+         "; both must have the same shape and dtype.");
   }
   return {from, to};
 }
@@ -87,8 +93,9 @@ py::list ReshardCollectives(const py::args& args, const py::kwargs& kwargs) {
   const Mesh* mesh = from.mesh.get();
   std::vector<Collective> collectives;
   for (const Step& step : ReshardSteps(from.type, from.layout, to.layout, *mesh)) {
-    AppendCollectives(collectives, {&step, 1}, from.type, *mesh,
-                      Cat("takes ", FormatLayout(step.from, mesh), " to ", FormatLayout(step.to, mesh)));
+    AppendCollectives(
+        collectives, {&step, 1}, from.type, *mesh,
+        Cat("takes ", FormatLayout(step.from, mesh), " to ", FormatLayout(step.to, mesh)));
   }
   return ToList(collectives);
 }
@@ -99,14 +106,16 @@ py::list Steps(py::handle src, py::handle dst) {
   py::list steps;
   for (const Step& step : ReshardSteps(from.type, from.layout, to.layout, *from.mesh)) {
     steps.append(py::make_tuple(NameOf(step.kind), py::tuple(ToList(from.mesh->names(step.axes))),
-                                PySpec({from.type, step.from, from.mesh}), PySpec({from.type, step.to, from.mesh})));
+                                PySpec({from.type, step.from, from.mesh}),
+                                PySpec({from.type, step.to, from.mesh})));
   }
   return steps;
 }
 
 // Where the caller put a parameter: its position, or its keyword.
 py::object PlaceOf(const OpCall& call, int param) {
-  return call.PositionOf(param) >= 0 ? py::cast(call.PositionOf(param)) : py::cast(call.KeywordOf(param));
+  return call.PositionOf(param) >= 0 ? py::cast(call.PositionOf(param))
+                                     : py::cast(call.KeywordOf(param));
 }
 
 py::dict LocalAttrs(const PyInference& self, const py::args& args, const py::kwargs& kwargs) {
@@ -125,7 +134,8 @@ py::dict Parameters(const PyInference& self) {
   const OpCall& call = self.sharded.op->call;
   py::dict parameters;
   for (int i = 0; i < std::ssize(call.schema().params); ++i) {
-    parameters[py::str(call.schema().params[i].names[0])] = py::make_tuple(PlaceOf(call, i), FromAttr(call.attr(i)));
+    parameters[py::str(call.schema().params[i].names[0])] =
+        py::make_tuple(PlaceOf(call, i), FromAttr(call.attr(i)));
   }
   return parameters;
 }
@@ -153,7 +163,8 @@ py::object KernelOf(const PyInference& self) {
 
 py::list Placeholders(const PyInference& self) {
   py::list flags;
-  for (const OperandInfo& output : self.sharded.op->sig.outputs) flags.append(output.is_placeholder);
+  for (const OperandInfo& output : self.sharded.op->sig.outputs)
+    flags.append(output.is_placeholder);
   return flags;
 }
 
@@ -165,7 +176,8 @@ py::tuple SignatureOf(const PyInference& self) {
   for (int id = 0; id < op.sig.factors.size(); ++id) {
     const FactorInfo& factor = op.sig.factors[id];
     if (factor.kind == FactorKind::kWhole) continue;
-    factors.append(py::make_tuple(op.sig.FactorName(id), NameOf(factor.kind), factor.size, NameOf(factor.op)));
+    factors.append(
+        py::make_tuple(op.sig.FactorName(id), NameOf(factor.kind), factor.size, NameOf(factor.op)));
   }
   for (int i = 0; i < op.sig.inputs.size(); ++i) {
     inputs.append(py::make_tuple(op.InputName(i), FormatFactors(op.sig, op.sig.inputs[i])));
@@ -182,13 +194,23 @@ py::tuple SignatureOf(const PyInference& self) {
 }
 
 void BindCollective(py::module_& module) {
-  auto cls = PublicClass<Collective>(module, "Collective", "One collective: its kind, mesh axes, bytes sent per device and cause.");
+  auto cls = PublicClass<Collective>(
+      module, "Collective",
+      "One collective: its kind, mesh axes, bytes sent per device and cause.");
   cls.def_property_readonly("kind", [](const Collective& self) { return NameOf(self.kind); })
-      .def_property_readonly("axes", [](const Collective& self) { return py::tuple(ToList(self.axes)); })
-      .def_property_readonly("bytes", [](const Collective& self) { return self.bytes ? py::cast(*self.bytes) : py::none(); })
-      .def_property_readonly("op", [](const Collective& self) { return self.op ? py::cast(NameOf(*self.op)) : py::none(); })
+      .def_property_readonly("axes",
+                             [](const Collective& self) { return py::tuple(ToList(self.axes)); })
+      .def_property_readonly(
+          "bytes",
+          [](const Collective& self) { return self.bytes ? py::cast(*self.bytes) : py::none(); })
+      .def_property_readonly(
+          "op",
+          [](const Collective& self) { return self.op ? py::cast(NameOf(*self.op)) : py::none(); })
       .def_property_readonly("phase", [](const Collective&) { return "forward"; })
-      .def_property_readonly("node", [](const Collective& self) { return self.node.empty() ? py::none() : py::cast(self.node); })
+      .def_property_readonly("node",
+                             [](const Collective& self) {
+                               return self.node.empty() ? py::none() : py::cast(self.node);
+                             })
       .def_readonly("reason", &Collective::reason)
       .def("__repr__", [](const Collective& self) {
         return Cat(FormatCollective(self), self.node.empty() ? "" : ", at ", self.node);
@@ -204,20 +226,34 @@ void BindInference(py::module_& module) {
     self.sharded.AppendStatistics(collectives);
     return ToList(collectives);
   };
-  PublicClass<PyInference>(module, "Inference", "How one op runs: the specs it needs and gives, and the collectives that takes.")
+  PublicClass<PyInference>(
+      module, "Inference",
+      "How one op runs: the specs it needs and gives, and the collectives that takes.")
       .def_property_readonly("inputs", [](const PyInference& self) { return Inputs(self.sharded); })
-      .def_property_readonly("outputs", [](const PyInference& self) { return Outputs(self.sharded); })
+      .def_property_readonly("outputs",
+                             [](const PyInference& self) { return Outputs(self.sharded); })
       .def_property_readonly("collectives",
                              [=](const PyInference& self) {
                                std::vector<Collective> moves;
-                               for (int i = 0; i < self.given.size(); ++i) self.sharded.AppendMoves(moves, i, self.given[i]);
+                               for (int i = 0; i < self.given.size(); ++i)
+                                 self.sharded.AppendMoves(moves, i, self.given[i]);
                                return statistics(self, std::move(moves));
                              })
-      .def_property_readonly("_statistics", [=](const PyInference& self) { return statistics(self, {}); })
-      .def_property_readonly("_name", [](const PyInference& self) { return self.sharded.op->call.name(); })
-      .def_property_readonly("_is_in_place", [](const PyInference& self) { return self.sharded.op->sig.is_in_place; })
-      .def_property_readonly("_mesh", [](const PyInference& self) { return PyMesh{self.sharded.mesh}; })
-      .def_property_readonly("_is_random", [](const PyInference& self) { return self.sharded.op->sig.is_random; })
+      .def_property_readonly("_statistics",
+                             [=](const PyInference& self) { return statistics(self, {}); })
+      .def_property_readonly("_name",
+                             [](const PyInference& self) { return self.sharded.op->call.name(); })
+      .def_property_readonly(
+          "_is_in_place", [](const PyInference& self) { return self.sharded.op->sig.is_in_place; })
+      .def_property_readonly("_has_addend",
+                             [](const PyInference& self) {
+                               return std::ranges::any_of(self.sharded.op->sig.inputs,
+                                                          &OperandInfo::is_addend);
+                             })
+      .def_property_readonly("_mesh",
+                             [](const PyInference& self) { return PyMesh{self.sharded.mesh}; })
+      .def_property_readonly("_is_random",
+                             [](const PyInference& self) { return self.sharded.op->sig.is_random; })
       .def_property_readonly("_parameters", &Parameters)
       .def_property_readonly("_operands", &Operands)
       .def_property_readonly("_signature", &SignatureOf)
@@ -226,13 +262,16 @@ void BindInference(py::module_& module) {
       .def("local_attrs", &LocalAttrs,
            "The attrs that differ on this rank, such as a reshape's sizes, by position or keyword "
            "as they were passed.")
-      .def("_shard", [](const PyInference& self, int64_t rank) { return Shard(self.sharded, rank); })
-      .def("__repr__", [](const PyInference& self) { return ExplainInference(self.sharded, self.given); });
+      .def("_shard",
+           [](const PyInference& self, int64_t rank) { return Shard(self.sharded, rank); })
+      .def("__repr__",
+           [](const PyInference& self) { return ExplainInference(self.sharded, self.given); });
 
   module.def("infer", &Infer, R"(The cheapest way to run an op on tensors laid out as given.
 
 infer("matmul", x, w, trans_y=True))");
-  module.def("reshard_steps", &ReshardCollectives, "The cheapest list of collectives from the spec src to the spec, or layout, dst.");
+  module.def("reshard_steps", &ReshardCollectives,
+             "The cheapest list of collectives from the spec src to the spec, or layout, dst.");
   module.def("all_inferences", &AllInferences);
   module.def("steps", &Steps);
 }

@@ -20,7 +20,8 @@ void ReadRanks(py::handle value, int depth, Shape& shape, std::vector<int64_t>& 
     return;
   }
   if (depth == kMaxMeshAxes) Fail("a mesh has at most ", kMaxMeshAxes, " axes.");
-  const py::tuple items = depth ? ToItems(value, "each process id", "an int") : ToItems(value, "mesh", kNestedRanks);
+  const py::tuple items =
+      depth ? ToItems(value, "each process id", "an int") : ToItems(value, "mesh", kNestedRanks);
   if (items.empty()) Fail("a mesh cannot be empty: each axis needs at least one process.");
   if (ranks.empty()) shape.push_back(py::len(items));
   if (depth >= shape.size() || shape[depth] != static_cast<int64_t>(items.size())) fail_ragged();
@@ -41,13 +42,15 @@ PyMesh NewMesh(const py::args& args, const py::kwargs& kwargs) {
 }
 
 PyMesh MakeMesh(const py::args& args, const py::kwargs& kwargs) {
-  if (!args.empty()) Fail<TypeError>("make_mesh takes axes by keyword, as in make_mesh(dp=2, tp=4).");
+  if (!args.empty())
+    Fail<TypeError>("make_mesh takes axes by keyword, as in make_mesh(dp=2, tp=4).");
   Shape shape;
   std::vector<std::string> names;
   for (const auto& [name, size] : kwargs) {
     names.emplace_back(ToText(name, "an axis name"));
     shape.push_back(ToInt(size, Cat("the size of mesh axis ", names.back())));
-    if (shape.back() < 1) Fail("the size of mesh axis ", names.back(), " must be at least 1, got ", shape.back(), ".");
+    if (shape.back() < 1)
+      Fail("the size of mesh axis ", names.back(), " must be at least 1, got ", shape.back(), ".");
   }
   return {Mesh::Create(std::move(shape), std::move(names))};
 }
@@ -75,7 +78,8 @@ std::string DimText(py::handle entry) {
   if (entry.is_none()) return "_";
   if (PyUnicode_Check(entry.ptr())) return AxisText(entry);
   std::vector<std::string> items;
-  for (py::handle item : ToItems(entry, "each entry of a layout", "an axis name, a tuple of them or None")) {
+  for (py::handle item :
+       ToItems(entry, "each entry of a layout", "an axis name, a tuple of them or None")) {
     const std::optional<int64_t> blocks = AsInt(item, "a number of blocks");
     items.push_back(blocks ? Cat(*blocks) : AxisText(item));
   }
@@ -95,7 +99,9 @@ Layout ToLayout(py::handle value, const Mesh& mesh) {
   }
   if (PyUnicode_Check(value.ptr())) return ParseLayout(ToText(value, "a layout"), mesh);
   std::vector<std::string> dims;
-  for (py::handle entry : ToItems(value, "a layout", "text such as \"[dp, _]\", a tuple such as (\"dp\", None), or a spec's .layout")) {
+  for (py::handle entry :
+       ToItems(value, "a layout",
+               "text such as \"[dp, _]\", a tuple such as (\"dp\", None), or a spec's .layout")) {
     dims.push_back(DimText(entry));
   }
   return ParseLayout(Cat("[", Join(dims), "]"), mesh);
@@ -115,32 +121,42 @@ ProcessMesh([[0, 1, 2, 3], [4, 5, 6, 7]], dim_names=["dp", "tp"]))");
       .def_property_readonly("shape", [](const PyMesh& self) { return ToList(self.mesh->shape()); })
       .def_property_readonly("ndim", [](const PyMesh& self) { return self.mesh->ndim(); })
       .def_property_readonly("size", [](const PyMesh& self) { return self.mesh->ranks().size(); })
-      .def_property_readonly("dim_names", [](const PyMesh& self) { return ToList(self.mesh->names()); })
-      .def_property_readonly("process_ids", [](const PyMesh& self) { return ToList(self.mesh->ranks()); })
+      .def_property_readonly("dim_names",
+                             [](const PyMesh& self) { return ToList(self.mesh->names()); })
+      .def_property_readonly("process_ids",
+                             [](const PyMesh& self) { return ToList(self.mesh->ranks()); })
       .def("__str__", [](const PyMesh& self) { return Cat(*self.mesh); })
       .def("__repr__", [](const PyMesh& self) { return Cat("ProcessMesh", *self.mesh); })
       .def("__reduce__",
            [](const PyMesh& self) {
-             return py::make_tuple(py::type::of<PyMesh>(),
-                                   py::make_tuple(NestedRanks(*self.mesh), ToList(self.mesh->names())));
+             return py::make_tuple(
+                 py::type::of<PyMesh>(),
+                 py::make_tuple(NestedRanks(*self.mesh), ToList(self.mesh->names())));
            })
-      .def("_layout", [](const PyMesh& self, py::handle layout) { return PyLayout{self.mesh, ToLayout(layout, *self.mesh)}; })
-      .def("_coords", [](const PyMesh& self, int64_t rank) { return ToList(self.mesh->CoordsOf(rank)); })
+      .def("_layout",
+           [](const PyMesh& self, py::handle layout) {
+             return PyLayout{self.mesh, ToLayout(layout, *self.mesh)};
+           })
       .def("_group", [](const PyMesh& self, int64_t rank, py::handle axes) {
         return ToList(self.mesh->Group(rank, ToAxes(axes, *self.mesh)));
       });
   DefValueEquality(mesh);
   DefMethod(
       mesh, "spec", "text",
-      [](const PyMesh& self, py::handle text) { return PySpec(ParseSpec(ToText(text, "a spec's text"), self.mesh)); },
+      [](const PyMesh& self, py::handle text) {
+        return PySpec(ParseSpec(ToText(text, "a spec's text"), self.mesh));
+      },
       "A DistTensorSpec on this mesh from its text, such as 'bf16[8@dp, 1024@tp]'.");
-  module.def("make_mesh", &MakeMesh, "A mesh of the ranks 0, 1, 2, ..., as in make_mesh(dp=2, tp=4).");
+  module.def("make_mesh", &MakeMesh,
+             "A mesh of the ranks 0, 1, 2, ..., as in make_mesh(dp=2, tp=4).");
 
-  auto layout = PublicClass<PyLayout>(module, "Layout", "How a tensor lies on a mesh, such as [dp, _]{sum:tp}.");
+  auto layout = PublicClass<PyLayout>(module, "Layout",
+                                      "How a tensor lies on a mesh, such as [dp, _]{sum:tp}.");
   const auto text = [](const PyLayout& self) { return FormatLayout(self.layout, self.mesh.get()); };
   layout.def("__repr__", text).def("__reduce__", [text](const PyLayout& self) {
-    return py::make_tuple(py::module_::import("operator").attr("methodcaller")("_layout", text(self)),
-                          py::make_tuple(PyMesh{self.mesh}));
+    return py::make_tuple(
+        py::module_::import("operator").attr("methodcaller")("_layout", text(self)),
+        py::make_tuple(PyMesh{self.mesh}));
   });
   DefValueEquality(layout);
 }

@@ -17,8 +17,10 @@ PYBIND11_MODULE(_core, module) {
   py::options options;
   options.disable_function_signatures();  // The stubs have them.
 
-  BindError<ShardingError>(module, "ShardingError", PyExc_ValueError, "A bad or impossible request.");
-  BindError<UnknownOpError>(module, "UnknownOpError", PyExc_LookupError, "An op name that has no rule.");
+  BindError<ShardingError>(module, "ShardingError", PyExc_ValueError,
+                           "A bad or impossible request.");
+  BindError<UnknownOpError>(module, "UnknownOpError", PyExc_LookupError,
+                            "An op name that has no rule.");
   py::register_exception_translator([](std::exception_ptr thrown) {
     try {
       if (thrown) std::rethrow_exception(thrown);

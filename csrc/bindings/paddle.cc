@@ -1,4 +1,5 @@
 // Rules by name, as Paddle's callers use them.
+#include "bindings/answer_cache.h"
 #include "bindings/call.h"
 #include "ops/builtin.h"
 #include "rule/precedence.h"
@@ -9,12 +10,15 @@ namespace {
 // Follows the registry, so that a rule that is replaced later is replaced here too.
 class PyRule {
  public:
-  explicit PyRule(std::string_view name) : version_(DefaultRegistry().version()), rule_(DefaultRegistry().Get(name)) {}
+  explicit PyRule(std::string_view name)
+      : version_(DefaultRegistry().version()), rule_(DefaultRegistry().Get(name)) {}
 
   const RulePtr& rule() {
     if (version_ != DefaultRegistry().version()) *this = PyRule(std::string(rule_->name));
     return rule_;
   }
+
+  uint64_t version() const { return version_; }
 
  private:
   uint64_t version_;
@@ -31,7 +35,8 @@ void AppendItems(Handles& out, py::handle list) {
 
 bool HoldsSpecs(py::handle value) {
   if (!IsListOrTuple(value)) return As<PySpec>(value);
-  return PySequence_Fast_GET_SIZE(value.ptr()) > 0 && As<PySpec>(PySequence_Fast_GET_ITEM(value.ptr(), 0));
+  return PySequence_Fast_GET_SIZE(value.ptr()) > 0 &&
+         As<PySpec>(PySequence_Fast_GET_ITEM(value.ptr(), 0));
 }
 
 // Sorts the arguments of either call style into the op's own and the outputs:
@@ -47,10 +52,12 @@ class PaddleCall : public SpecCall {
       attrs = given.back();
       given.pop_back();
     }
-    const bool is_variadic = !schema_.params.empty() && schema_.params[0].type == ParamType::kTensorList;
+    const bool is_variadic =
+        !schema_.params.empty() && schema_.params[0].type == ParamType::kTensorList;
     if (given.size() == 1 + is_backward && IsListOrTuple(given[0]) && IsListOrTuple(given.back())) {
       if (is_backward) AppendItems(outputs_, given[1]);
-      const bool is_flat = PySequence_Fast_GET_SIZE(given[0].ptr()) == 0 || !IsListOrTuple(PySequence_Fast_GET_ITEM(given[0].ptr(), 0));
+      const bool is_flat = PySequence_Fast_GET_SIZE(given[0].ptr()) == 0 ||
+                           !IsListOrTuple(PySequence_Fast_GET_ITEM(given[0].ptr(), 0));
       if (is_variadic && is_flat) {
         positional_.push_back(given[0]);
       } else {
@@ -66,14 +73,16 @@ class PaddleCall : public SpecCall {
   }
 
   SmallVector<const Layout*, 4> OutputLayouts(const Op& op) {
-    for (const Operand& input : op.call.inputs()) JoinMesh(op, spec(input), [&] { return op.call.NameOf(input); });
+    for (const Operand& input : op.call.inputs())
+      JoinMesh(op, spec(input), [&] { return op.call.NameOf(input); });
     Handles flat;
     for (py::handle output : outputs_) {
       IsListOrTuple(output) ? AppendItems(flat, output) : flat.push_back(output);
     }
     if (flat.size() != op.sig.outputs.size()) {
-      Fail(op.call.name(), ": infer_backward takes the inputs and then ", Count(op.sig.outputs.size(), "output"),
-           ", but got ", flat.size(), " after ", Count(std::ssize(op.call.inputs()), "input"), ".");
+      Fail(op.call.name(), ": infer_backward takes the inputs and then ",
+           Count(op.sig.outputs.size(), "output"), ", but got ", flat.size(), " after ",
+           Count(std::ssize(op.call.inputs()), "input"), ".");
     }
     SmallVector<const Layout*, 4> layouts;
     for (int i = 0; i < flat.size(); ++i) {
@@ -88,7 +97,8 @@ class PaddleCall : public SpecCall {
                   given = &ToSpec(flat[i], "it");
                   given->Check();
                   if (!ShapesAgree(given->type.shape, output.type.shape)) {
-                    Fail("its shape is ", given->type.shape, ", but the inputs make it ", output.type.shape, ".");
+                    Fail("its shape is ", given->type.shape, ", but the inputs make it ",
+                         output.type.shape, ".");
                   }
                 });
       JoinMesh(op, *given, [&] { return output.name; });
@@ -98,28 +108,31 @@ class PaddleCall : public SpecCall {
   }
 
   // The inputs' attrs, nested and spaced as the inputs were, and the outputs' attrs.
-  py::tuple Answer(const Op& op, const Strategy& strategy) const {
-    const MeshPtr& mesh = this->mesh(op);
-    const auto attr = [&](Layout layout) { return py::cast(PyDistAttr{mesh, std::move(layout)}); };
-    py::list inputs, outputs(op.sig.outputs.size());
+  Answer Reply(const Op& op, const Strategy& strategy) const {
+    Answer answer = {mesh(op)};
     const std::span<const Operand> operands = op.call.inputs();
-    size_t next = 0;
+    auto next = operands.begin();
     for (int i = 0; i < std::ssize(op.call.schema().params); ++i) {
-      const Param& param = op.call.schema().params[i];
-      py::list list;
-      for (; next < operands.size() && operands[next].param == i; ++next) {
-        (operands[next].element < 0 ? inputs : list).append(attr(InputLayout(op.sig, operands[next].index, strategy)));
+      const ParamType type = op.call.schema().params[i].type;
+      const auto first = next;
+      for (; next != operands.end() && next->param == i; ++next) {
+        answer.layouts.push_back(InputLayout(op.sig, next->index, strategy));
       }
-      if (param.type == ParamType::kTensorList) inputs.append(list);
-      if (param.type == ParamType::kTensor && i < positional_.size() && (next == 0 || operands[next - 1].param != i)) {
+      if (type == ParamType::kTensorList) {
+        answer.nesting.push_back(static_cast<int>(next - first));
+      } else if (next != first) {
+        answer.nesting.push_back(Answer::kSingle);
+      } else if (type == ParamType::kTensor && i < positional_.size()) {
         const PySpec* stand_in = As<PySpec>(positional_[i]);
-        inputs.append(attr(Layout::Replicated(stand_in ? stand_in->attr.layout.rank : 0)));
+        answer.layouts.push_back(Layout::Replicated(stand_in ? stand_in->attr.layout.rank : 0));
+        answer.nesting.push_back(Answer::kSingle);
       }
     }
     for (int i = 0; i < op.sig.outputs.size(); ++i) {
-      outputs[i] = attr(absent_outputs_.contains(i) ? Layout() : OutputLayout(op.sig, i, strategy));
+      answer.layouts.push_back(absent_outputs_.contains(i) ? Layout()
+                                                           : OutputLayout(op.sig, i, strategy));
     }
-    return py::make_tuple(std::move(inputs), std::move(outputs));
+    return answer;
   }
 
  private:
@@ -146,20 +159,32 @@ class PaddleCall : public SpecCall {
   SmallVector<int, 2> absent_outputs_;
 };
 
-py::tuple Forward(PyRule& self, const py::args& args, const py::kwargs& kwargs) {
-  const RulePtr rule = self.rule();
-  PaddleCall call(*rule, /*is_backward=*/false, args, kwargs);
+Answer Solve(const RulePtr rule, bool is_backward, const py::args& args, const py::kwargs& kwargs) {
+  PaddleCall call(*rule, is_backward, args, kwargs);
   const Op op(rule, call.arguments());
-  const auto layouts = call.Layouts(op);
-  return call.Answer(op, InferForward(op.call, op.sig, *call.mesh(op), layouts));
+  const auto layouts = is_backward ? call.OutputLayouts(op) : call.Layouts(op);
+  const Mesh& mesh = *call.mesh(op);
+  return call.Reply(op, is_backward ? InferBackward(op.sig, mesh, layouts)
+                                    : InferForward(op.call, op.sig, mesh, layouts));
 }
 
-py::tuple Backward(PyRule& self, const py::args& args, const py::kwargs& kwargs) {
-  const RulePtr rule = self.rule();
-  PaddleCall call(*rule, /*is_backward=*/true, args, kwargs);
-  const Op op(rule, call.arguments());
-  const auto layouts = call.OutputLayouts(op);
-  return call.Answer(op, InferBackward(op.sig, *call.mesh(op), layouts));
+template <bool kIsBackward>
+py::tuple Infer(PyRule& self, const py::args& args, const py::kwargs& kwargs) {
+  static AnswerCache& cache = *new AnswerCache;
+  const RulePtr& rule = self.rule();
+  CallKey key;
+  key.AddWord(reinterpret_cast<intptr_t>(rule.get()));
+  key.AddWord(self.version());  // A new rule may get an old one's address.
+  // A rule in Python always runs: nothing makes it pure.
+  const bool is_cacheable =
+      !rule->overloads[0].schema.is_custom && key.Add(args) && key.Add(kwargs);
+  // A copy, since making Python objects may run code that calls in again.
+  if (const Answer* known = is_cacheable ? cache.Find(key) : nullptr)
+    return Answer(*known).ToPython();
+  Answer answer = Solve(rule, kIsBackward, args, kwargs);
+  py::tuple result = answer.ToPython();
+  if (is_cacheable) cache.Store(key, std::move(answer));
+  return result;
 }
 
 std::string_view OpName(std::string_view function, const py::args& args, const py::kwargs& kwargs) {
@@ -179,26 +204,32 @@ void BindPaddleRules(py::module_& module) {
                                }
                                return forms;
                              })
-      .def_property_readonly("_is_custom", [](PyRule& self) { return self.rule()->overloads[0].schema.is_custom; })
-      .def_property_readonly("_required",
+      .def_property_readonly(
+          "_is_custom", [](PyRule& self) { return self.rule()->overloads[0].schema.is_custom; })
+      .def_property_readonly("_params",
                              [](PyRule& self) {
-                               py::list required;
+                               py::list params;
                                for (const Param& param : self.rule()->overloads[0].schema.params) {
-                                 if (!param.default_value) required.append(py::make_tuple(param.shown_name(), NameOf(param.type)));
+                                 params.append(py::make_tuple(
+                                     param.shown_name(), NameOf(param.type), !param.default_value));
                                }
-                               return required;
+                               return params;
                              })
-      .def("infer_forward", &Forward, R"(The layouts that the inputs need and the outputs get, from the inputs'.
+      .def("infer_forward", &Infer<false>,
+           R"(The layouts that the inputs need and the outputs get, from the inputs'.
 
 Call it as (x, y, attr, ...) or as ([x, y], {"attr": value}). Returns two lists of TensorDistAttr.)")
-      .def("infer_backward", &Backward, R"(The same two lists, from the outputs' layouts.
+      .def("infer_backward", &Infer<true>, R"(The same two lists, from the outputs' layouts.
 
 Call it as (x, y, out, attr, ...) or as ([x, y], [out], {"attr": value}).)")
-      .def("__repr__", [](PyRule& self) { return Cat("SpmdRule(", Quote(self.rule()->name), ")"); });
+      .def("__repr__",
+           [](PyRule& self) { return Cat("SpmdRule(", Quote(self.rule()->name), ")"); });
 
   module.def(
       "get_spmd_rule",
-      [](const py::args& args, const py::kwargs& kwargs) { return PyRule(OpName("get_spmd_rule", args, kwargs)); },
+      [](const py::args& args, const py::kwargs& kwargs) {
+        return PyRule(OpName("get_spmd_rule", args, kwargs));
+      },
       "The rule for an op name. Raises UnknownOpError if there is none.");
   module.def(
       "contains_spmd_rule",

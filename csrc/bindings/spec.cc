@@ -8,9 +8,11 @@ namespace {
 
 int ToMeshDim(py::handle value, std::string_view what) {
   const std::optional<int64_t> axis = AsInt(value, what);
-  if (!axis) FailType(Cat("each entry of ", what), "an int (a mesh dim, or -1 for replicated)", value);
+  if (!axis)
+    FailType(Cat("each entry of ", what), "an int (a mesh dim, or -1 for replicated)", value);
   if (*axis < -1 || *axis >= kMaxMeshAxes) {
-    Fail(what, " holds ", *axis, ", which is not a mesh dim: use 0 to ", kMaxMeshAxes - 1, ", or -1 for replicated.");
+    Fail(what, " holds ", *axis, ", which is not a mesh dim: use 0 to ", kMaxMeshAxes - 1,
+         ", or -1 for replicated.");
   }
   return static_cast<int>(*axis);
 }
@@ -21,13 +23,16 @@ void SetMapping(PyDistAttr& attr, py::handle mapping, bool is_nested) {
   const auto add = [&](py::handle entry) {
     const int axis = ToMeshDim(entry, what);
     if (axis < 0) return;
-    if (layout.Find(axis)) Fail(what, " uses mesh dim ", axis, " twice; a mesh dim cuts one tensor dim at most.");
+    if (layout.Find(axis))
+      Fail(what, " uses mesh dim ", axis, " twice; a mesh dim cuts one tensor dim at most.");
     layout.cuts.push_back({layout.rank, axis});
   };
   for (py::handle entry : ToItems(mapping, what, "a list")) {
-    if (layout.rank == kMaxRank) Fail(what, " is too long: a tensor's rank is at most ", kMaxRank, ".");
+    if (layout.rank == kMaxRank)
+      Fail(what, " is too long: a tensor's rank is at most ", kMaxRank, ".");
     if (is_nested) {
-      for (py::handle inner : ToItems(entry, "each entry of multi_dims_mapping", "a list")) add(inner);
+      for (py::handle inner : ToItems(entry, "each entry of multi_dims_mapping", "a list"))
+        add(inner);
     } else {
       add(entry);
     }
@@ -58,7 +63,9 @@ py::list GetMapping(const PyDistAttr& attr, bool is_nested) {
   return mapping;
 }
 
-py::object GetMesh(const PyDistAttr& attr) { return attr.mesh ? py::cast(PyMesh{attr.mesh}) : py::none(); }
+py::object GetMesh(const PyDistAttr& attr) {
+  return attr.mesh ? py::cast(PyMesh{attr.mesh}) : py::none();
+}
 
 void SetMesh(PyDistAttr& attr, py::handle value) {
   const MeshPtr mesh = value.is_none() ? nullptr : ToMesh(value, "process_mesh");
@@ -67,8 +74,9 @@ void SetMesh(PyDistAttr& attr, py::handle value) {
 }
 
 AxisSet ToMeshDims(py::handle dims) {
-  const py::object items = PyAnySet_Check(dims.ptr()) ? py::list(py::reinterpret_borrow<py::object>(dims))
-                                                      : py::reinterpret_borrow<py::object>(dims);
+  const py::object items = PyAnySet_Check(dims.ptr())
+                               ? py::list(py::reinterpret_borrow<py::object>(dims))
+                               : py::reinterpret_borrow<py::object>(dims);
   AxisSet axes;
   for (py::handle entry : ToItems(items, "partial dims", "a list of mesh dims")) {
     const int axis = ToMeshDim(entry, "partial dims");
@@ -84,7 +92,8 @@ void SetPartialDims(PyDistAttr& attr, const py::args& args, const py::kwargs& kw
   const AxisSet axes = ToMeshDims(dims);
   if (axes.empty()) return;
   if (!(attr.layout.partial - axes).empty() && attr.layout.op != op) {
-    Fail("the tensor is already partial by ", attr.layout.op, ", and cannot also be by ", op, ": the two do not commute.");
+    Fail("the tensor is already partial by ", attr.layout.op, ", and cannot also be by ", op,
+         ": the two do not commute.");
   }
   attr.layout.SetPartial(attr.layout.partial | axes, op);
 }
@@ -109,15 +118,19 @@ void DefAttrViews(Class& cls, AttrOf attr_of) {
       "process_mesh", [=](Self& self) { return GetMesh(attr_of(self)); },
       [=](Self& self, py::handle value) { SetMesh(attr_of(self), value); });
   cls.def_property_readonly("partial", [=](Self& self) { return GetPartial(attr_of(self)); });
-  DefMethod(cls, "_is_partial", nullptr, [=](Self& self) { return !attr_of(self).layout.partial.empty(); });
-  DefMethod(cls, "_partial_dims", nullptr, [=](Self& self) { return py::set(ToList(attr_of(self).layout.partial)); });
+  DefMethod(cls, "_is_partial", nullptr,
+            [=](Self& self) { return !attr_of(self).layout.partial.empty(); });
+  DefMethod(cls, "_partial_dims", nullptr,
+            [=](Self& self) { return py::set(ToList(attr_of(self).layout.partial)); });
   DefValueEquality(cls);
 }
 
 py::tuple SaveAttr(const PyDistAttr& attr) {
   py::list cuts;
-  for (const Cut& cut : attr.layout.cuts) cuts.append(py::make_tuple(cut.dim, cut.axis, cut.blocks));
-  return py::make_tuple(GetMesh(attr), attr.layout.rank, cuts, ToList(attr.layout.partial), NameOf(attr.layout.op));
+  for (const Cut& cut : attr.layout.cuts)
+    cuts.append(py::make_tuple(cut.dim, cut.axis, cut.blocks));
+  return py::make_tuple(GetMesh(attr), attr.layout.rank, cuts, ToList(attr.layout.partial),
+                        NameOf(attr.layout.op));
 }
 
 PyDistAttr RestoreAttr(const py::tuple& state) {
@@ -156,11 +169,13 @@ void BindDistAttr(py::module_& module) {
   DefMethod(cls, "_clean_partial_dims", "dims", [](PyDistAttr& self, py::handle dims) {
     self.layout.SetPartial(self.layout.partial - ToMeshDims(dims), self.layout.op);
   });
-  DefMethod(cls, "_clean_partial_status", nullptr, [](PyDistAttr& self) { self.layout.SetPartial({}, self.layout.op); });
+  DefMethod(cls, "_clean_partial_status", nullptr,
+            [](PyDistAttr& self) { self.layout.SetPartial({}, self.layout.op); });
 }
 
 PySpec NewSpec(const py::args& args, const py::kwargs& kwargs) {
-  const auto [shape, attr, dtype] = Unpack("DistTensorSpec", {"shape", "dist_attr", "dtype"}, 0, args, kwargs);
+  const auto [shape, attr, dtype] =
+      Unpack("DistTensorSpec", {"shape", "dist_attr", "dtype"}, 0, args, kwargs);
   PySpec spec;
   if (const PySpec* other = As<PySpec>(shape)) {
     spec = *other;
@@ -179,7 +194,8 @@ py::list Runs(const PySpec& self, int64_t rank) {
   py::list dims;
   for (int dim = 0; dim < spec.type.rank(); ++dim) {
     py::list runs;
-    for (const Run& run : LocalRuns(spec.type.shape[dim], spec.layout.CutsOf(dim), *spec.mesh, coords)) {
+    for (const Run& run :
+         LocalRuns(spec.type.shape[dim], spec.layout.CutsOf(dim), *spec.mesh, coords)) {
       runs.append(py::make_tuple(run.start, run.length));
     }
     dims.append(runs);
@@ -189,9 +205,12 @@ py::list Runs(const PySpec& self, int64_t rank) {
 
 PySpec Place(const PySpec& self, py::handle mesh, py::handle layout) {
   const MeshPtr& target = ToMesh(mesh);
-  Spec spec = {self.type, layout.is_none() ? Layout::Replicated(self.type.rank()) : ToLayout(layout, *target), target};
-  InContext([&] { return Cat(FormatLayout(spec.layout, target.get()), " does not fit ", spec.type); },
-            [&] { CheckLayout(spec.layout, spec.type.shape, *target); });
+  Spec spec = {self.type,
+               layout.is_none() ? Layout::Replicated(self.type.rank()) : ToLayout(layout, *target),
+               target};
+  InContext(
+      [&] { return Cat(FormatLayout(spec.layout, target.get()), " does not fit ", spec.type); },
+      [&] { CheckLayout(spec.layout, spec.type.shape, *target); });
   return spec;
 }
 
@@ -215,33 +234,44 @@ Made by mesh.spec("f32[8@dp, 16]"), DistTensorSpec(shape, dist_attr) or DistTens
                                self.Check();
                                return PyLayout{self.attr.mesh, self.attr.layout};
                              })
-      .def_property_readonly("_long_dtype", [](const PySpec& self) { return LongName(self.type.dtype); })
+      .def_property_readonly("_long_dtype",
+                             [](const PySpec& self) { return LongName(self.type.dtype); })
       .def_property_readonly("_reduced",
                              [](const PySpec& self) {
                                PySpec reduced = self;
                                reduced.attr.layout.Erase(self.attr.layout.partial);
                                return reduced;
                              })
-      .def_property_readonly("_mesh", [](const PySpec& self) { return PyMesh{self.Checked().mesh}; })
+      .def_property_readonly("_mesh",
+                             [](const PySpec& self) { return PyMesh{self.Checked().mesh}; })
       .def("_runs", &Runs)
       .def("_placed", &Place)
-      .def("__repr__", [](const PySpec& self) { return FormatSpec(self.type, self.attr.layout, self.attr.mesh.get()); })
+      .def("__repr__",
+           [](const PySpec& self) {
+             return FormatSpec(self.type, self.attr.layout, self.attr.mesh.get());
+           })
       .def("__reduce__", [](const PySpec& self) {
         return py::make_tuple(py::type::of<PySpec>(),
-                              py::make_tuple(ToList(self.type.shape), PyDistAttr(self.attr), FromDType(self.type.dtype)));
+                              py::make_tuple(ToList(self.type.shape), PyDistAttr(self.attr),
+                                             FromDType(self.type.dtype)));
       });
   DefAttrViews(cls, [](PySpec& self) -> PyDistAttr& { return self.attr; });
   DefMethod(
       cls, "local_shape", "rank",
       [](const PySpec& self, py::handle rank) {
         const Spec spec = self.Checked();
-        return ToList(LocalShape(spec.type.shape, spec.layout, *spec.mesh, spec.mesh->CoordsOf(ToInt(rank, "rank"))));
+        return ToList(LocalShape(spec.type.shape, spec.layout, *spec.mesh,
+                                 spec.mesh->CoordsOf(ToInt(rank, "rank"))));
       },
       "The shape of the shard that the process with this id holds.");
-  DefMethod(cls, "get_dims_mapping", nullptr, [](const PySpec& self) { return GetMapping(self.attr, false); });
-  DefMethod(cls, "set_dims_mapping", "dims_mapping", [](PySpec& self, py::handle value) { SetMapping(self.attr, value, false); });
-  DefMethod(cls, "get_process_mesh", nullptr, [](const PySpec& self) { return GetMesh(self.attr); });
-  DefMethod(cls, "set_process_mesh", "process_mesh", [](PySpec& self, py::handle value) { SetMesh(self.attr, value); });
+  DefMethod(cls, "get_dims_mapping", nullptr,
+            [](const PySpec& self) { return GetMapping(self.attr, false); });
+  DefMethod(cls, "set_dims_mapping", "dims_mapping",
+            [](PySpec& self, py::handle value) { SetMapping(self.attr, value, false); });
+  DefMethod(cls, "get_process_mesh", nullptr,
+            [](const PySpec& self) { return GetMesh(self.attr); });
+  DefMethod(cls, "set_process_mesh", "process_mesh",
+            [](PySpec& self, py::handle value) { SetMesh(self.attr, value); });
 }
 
 }  // namespace

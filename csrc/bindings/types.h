@@ -27,7 +27,8 @@ struct PyDistAttr {
 // DistTensorSpec.
 struct PySpec {
   PySpec() = default;
-  PySpec(Spec spec) : type(std::move(spec.type)), attr{std::move(spec.mesh), std::move(spec.layout)} {}
+  PySpec(Spec spec)
+      : type(std::move(spec.type)), attr{std::move(spec.mesh), std::move(spec.layout)} {}
 
   // Fails unless shape, layout and mesh fit together.
   void Check() const;
@@ -42,7 +43,12 @@ struct PySpec {
 template <class T>
 T* As(py::handle value) {
   static PyTypeObject* const type = reinterpret_cast<PyTypeObject*>(py::type::of<T>().ptr());
-  return PyObject_TypeCheck(value.ptr(), type) ? &value.cast<T&>() : nullptr;
+  if (Py_TYPE(value.ptr()) != type) {
+    return PyType_IsSubtype(Py_TYPE(value.ptr()), type) ? &value.cast<T&>() : nullptr;
+  }
+  // `cast` would look the type up in two hash tables, for each argument of each call.
+  return static_cast<T*>(
+      reinterpret_cast<py::detail::instance*>(value.ptr())->simple_value_holder[0]);
 }
 
 const MeshPtr& ToMesh(py::handle value, std::string_view what = "mesh");

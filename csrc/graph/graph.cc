@@ -6,7 +6,8 @@
 namespace spmd {
 namespace {
 
-std::string CallKey(const Rule& rule, const Arguments& arguments, const std::vector<TensorType>* results) {
+std::string CallKey(const Rule& rule, const Arguments& arguments,
+                    const std::vector<TensorType>* results) {
   std::string key = Cat(reinterpret_cast<uintptr_t>(&rule));
   for (const Arguments::Item& item : arguments.items) {
     const std::string* text = std::get_if<std::string>(&item.value);
@@ -65,7 +66,8 @@ int Graph::AddSource(const std::string& name, TensorType type, ValueKind kind) {
 
 void Graph::AddAlias(const std::string& name, int value) { AddName(name, {value}); }
 
-int Graph::Append(const std::string& name, std::shared_ptr<const Op> op, std::span<const int> tensors) {
+int Graph::Append(const std::string& name, std::shared_ptr<const Op> op,
+                  std::span<const int> tensors) {
   const int id = static_cast<int>(nodes_.size());
   Node node = {FreeName(name), std::move(op), {}, {}};
   for (const Operand& input : node.op->call.inputs()) node.inputs.push_back(tensors[input.source]);
@@ -102,14 +104,17 @@ int Graph::AddFallback(const std::string& name, const std::string& op_name,
   const auto describe = [results](const OpCall& op) {
     SignatureBuilder sig(op);
     for (const Operand& input : op.inputs()) sig.WholeInput(input);
-    for (const TensorType& result : results) sig.Output("out", sig.Whole(result.shape), result.dtype);
+    for (const TensorType& result : results)
+      sig.Output("out", sig.Whole(result.shape), result.dtype);
     sig.Random();  // For all we know.
     return sig.Build();
   };
   Arguments arguments;
   for (int input : inputs) arguments.tensors.push_back(&values_[input].type);
-  arguments.items.push_back({"", Arguments::Kind::kTensorList, {}, 0, arguments.tensors.size(), ""});
-  auto rule = std::make_shared<const Rule>(op_name, std::vector<Overload>{{Schema::Parse("Tensor[] inputs"), describe}});
+  arguments.items.push_back(
+      {"", Arguments::Kind::kTensorList, {}, 0, arguments.tensors.size(), ""});
+  auto rule = std::make_shared<const Rule>(
+      op_name, std::vector<Overload>{{Schema::Parse("Tensor[] inputs"), describe}});
   const int id = Append(name, std::make_shared<const Op>(rule, arguments), inputs);
   nodes_[id].is_fallback = true;
   return id;
@@ -141,7 +146,8 @@ const Name& Graph::Get(const std::string& name) const {
   }
   std::string stem = name;
   std::erase(stem, '*');
-  const std::string near = Suggest(stem.substr(std::min(stem.size(), stem.find_first_not_of('.'))), all);
+  const std::string near =
+      Suggest(stem.substr(std::min(stem.size(), stem.find_first_not_of('.'))), all);
   Fail(Quote(name), " matches no input, parameter, node or output of the graph.",
        near.empty() ? Cat(" Its names begin ", Join(shown), ".") : near);
 }
@@ -159,7 +165,8 @@ std::string FirstDifference(const Graph& graph, const Graph& other) {
       return Cat("node ", id, " is ", a, " here, and ", b, " there.");
     }
   }
-  const bool same_order = std::ranges::equal(graph.values(), other.values(), {}, &Value::name, &Value::name);
+  const bool same_order =
+      std::ranges::equal(graph.values(), other.values(), {}, &Value::name, &Value::name);
   return same_order ? "" : "their inputs differ, or come in another order.";
 }
 

@@ -22,10 +22,15 @@ std::vector<std::optional<Layout>> ResolvePins(const Graph& graph, const Mesh& m
       if (holder.pin && holder.pin->layout != pin.layout) {
         Fail("the pins ", describe(*holder.pin), " and ", describe(pin), " disagree on ",
              Quote(value.name), ". ",
-             is_exact ? "They name one tensor; keep one." : "Narrow one, or pin it by its exact name.");
+             is_exact ? "They name one tensor; keep one."
+                      : "Narrow one, or pin it by its exact name.");
       }
-      InContext([&] { return Cat("the pin ", describe(pin), " does not fit ", Quote(name.text), ", ", value.type); },
-                [&] { CheckLayout(pin.layout, value.type.shape, mesh); });
+      InContext(
+          [&] {
+            return Cat("the pin ", describe(pin), " does not fit ", Quote(name.text), ", ",
+                       value.type);
+          },
+          [&] { CheckLayout(pin.layout, value.type.shape, mesh); });
       holder = {&pin, is_exact};
     }
   };

@@ -16,7 +16,8 @@ Program Schedule(const Plan& plan) {
   const auto slot_for = [&](int node, int input, int value, Layout needed) {
     int source = value;
     const auto traffic = [&](int slot) {
-      return ReshardTraffic(graph.values()[value].type, program.slot_layouts[slot], needed, *plan.mesh);
+      return ReshardTraffic(graph.values()[value].type, program.slot_layouts[slot], needed,
+                            *plan.mesh);
     };
     if (plan.layouts[value] == needed) return value;
     for (int copy : copies[value]) {
@@ -58,13 +59,15 @@ std::vector<Collective> ListCollectives(const Plan& plan, const Program& program
       continue;
     }
     const Program::Move& move = std::get<Program::Move>(instruction);
-    const Layout &from = program.slot_layouts[move.from_slot], &to = program.slot_layouts[move.to_slot];
+    const Layout &from = program.slot_layouts[move.from_slot],
+                 &to = program.slot_layouts[move.to_slot];
     if (move.input >= 0) {
       plan.sharded_op(move.node).AppendMoves(collectives, move.input, from, nodes[move.node].name);
       continue;
     }
     const Value& value = plan.graph->values()[move.value];
-    AppendCollectives(collectives, ReshardSteps(value.type, from, to, *plan.mesh), value.type, *plan.mesh,
+    AppendCollectives(collectives, ReshardSteps(value.type, from, to, *plan.mesh), value.type,
+                      *plan.mesh,
                       Cat(value.name, " is made as ", FormatLayout(from, plan.mesh.get()),
                           " and pinned to ", FormatLayout(to, plan.mesh.get())),
                       nodes[move.node].name);

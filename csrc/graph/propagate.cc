@@ -90,8 +90,10 @@ class Propagation {
           is_queued[neighbor] = true;
         }
       };
-      for (int i = 0; i < node.inputs.size(); ++i) offer(node.inputs[i], InputLayout(node.op->sig, i, strategy));
-      for (int i = 0; i < node.outputs.size(); ++i) offer(node.outputs[i], OutputLayout(node.op->sig, i, strategy));
+      for (int i = 0; i < node.inputs.size(); ++i)
+        offer(node.inputs[i], InputLayout(node.op->sig, i, strategy));
+      for (int i = 0; i < node.outputs.size(); ++i)
+        offer(node.outputs[i], OutputLayout(node.op->sig, i, strategy));
       is_queued[id] = false;
     }
   }

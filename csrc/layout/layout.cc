@@ -57,8 +57,9 @@ void CheckLayout(const Layout& layout, const Shape& shape, const Mesh& mesh) {
          shape.size(), ". Give one entry for each dim.");
   }
   for (int axis : layout.used_axes() - mesh.axes()) {
-    Fail(layout.partial.contains(axis) ? "the partial dims name" : "dims_mapping names", " mesh dim ",
-         axis, ", but mesh ", mesh, " has only ", Count(mesh.ndim(), "dim"), ", counted from 0.");
+    Fail(layout.partial.contains(axis) ? "the partial dims name" : "dims_mapping names",
+         " mesh dim ", axis, ", but mesh ", mesh, " has only ", Count(mesh.ndim(), "dim"),
+         ", counted from 0.");
   }
   AxisSet seen;
   for (const Cut& cut : layout.cuts) {
@@ -71,8 +72,8 @@ void CheckLayout(const Layout& layout, const Shape& shape, const Mesh& mesh) {
     }
     seen.add(cut.axis);
     if (cut.blocks > 1 && !Fits(layout.CutsOf(cut.dim), shape[cut.dim], mesh)) {
-      Fail("a strided cut must divide its dim evenly, but dim ", cut.dim, " has size ", shape[cut.dim],
-           " and the cut makes ", Pieces(layout.CutsOf(cut.dim), mesh), " pieces.");
+      Fail("a strided cut must divide its dim evenly, but dim ", cut.dim, " has size ",
+           shape[cut.dim], " and the cut makes ", Pieces(layout.CutsOf(cut.dim), mesh), " pieces.");
     }
   }
 }

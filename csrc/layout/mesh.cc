@@ -20,7 +20,8 @@ int64_t CountRanks(const Shape& shape) {
       Fail("a mesh cannot be empty: each axis needs at least one rank, got the shape ", shape, ".");
     }
     if (size > kMaxMeshRanks / count) {
-      Fail("the mesh shape ", shape, " is too large: a mesh has at most ", kMaxMeshRanks, " ranks.");
+      Fail("the mesh shape ", shape, " is too large: a mesh has at most ", kMaxMeshRanks,
+           " ranks.");
     }
     count *= size;
   }
@@ -29,11 +30,13 @@ int64_t CountRanks(const Shape& shape) {
 
 void CheckNames(const std::vector<std::string>& names, int ndim) {
   if (std::ssize(names) != ndim) {
-    Fail("a ", ndim, "-D mesh needs ", Count(ndim, "name"), " in dim_names, got ", names.size(), ".");
+    Fail("a ", ndim, "-D mesh needs ", Count(ndim, "name"), " in dim_names, got ", names.size(),
+         ".");
   }
   for (const std::string& name : names) {
     if (!IsWord(name) || name == "_" || name == "None") {
-      Fail(Quote(name), " cannot name a mesh axis: use letters, digits and underscores, as in \"tp\". ",
+      Fail(Quote(name),
+           " cannot name a mesh axis: use letters, digits and underscores, as in \"tp\". ",
            "\"_\" and \"None\" stand for a whole dim.");
     }
     if (std::count(names.begin(), names.end(), name) > 1) {

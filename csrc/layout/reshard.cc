@@ -5,8 +5,8 @@
 //   cut          all_gather   all_to_all       pad
 //   partial      all_reduce   reduce_scatter   (all_reduce, then pad, if the op differs)
 //
-// If no axis waits for the place of another, the best order is fixed: shrink the shard first and
-// grow it last. Otherwise a depth-first search tries each way of clearing the place.
+// If all cuts are even and no axis waits for the place of another, the best order is fixed: shrink
+// the shard first and grow it last. Otherwise a depth-first search tries the other orders.
 #include "layout/reshard.h"
 
 #include <algorithm>
@@ -238,11 +238,12 @@ class Router {
     if (AddGoalCuts(both, to_cut) == to_cut &&
         (ReduceScatter(at, partial & to_cut) || AllToAll(at, cut & to_cut) ||
          AllReduce(at, partial - to_cut) || AllGather(at, cut - to_cut - to_partial) ||
-         Pad(at, to_partial))) {
+         Pad(at, to_partial)) &&
+        !uneven_dims_) {
       return;
     }
 
-    // Some axis waits for the place of another. Ties go to the earlier move.
+    // Ties go to the earlier move.
     AllGather(at, cut);
     ReduceScatter(at, partial & to_cut);
     AllToAll(at, cut & to_cut);

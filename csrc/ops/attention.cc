@@ -5,16 +5,18 @@ namespace {
 
 // The head dim of the queries and of the keys and values. With fewer key heads, each serves a group
 // of query heads: [kv_heads, group] against [kv_heads].
-std::pair<Factor, Factor> Heads(SignatureBuilder& sig, int64_t heads, int64_t kv_heads) {
+std::pair<Factor, Factor> Heads(SignatureBuilder& sig, int64_t heads, int64_t kv_heads,
+                                FactorKind group_kind = kMap) {
   if (heads == kv_heads || heads < 0 || kv_heads < 0) {
     const Factor all = sig.Add("heads", heads == kv_heads ? kMap : kWhole, heads);
     return {all, heads == kv_heads ? all : sig.Whole(kv_heads)};
   }
   if (kv_heads == 0 || heads % kv_heads != 0) {
-    Fail("the ", heads, " query heads are not divisible by the ", kv_heads, " key and value heads.");
+    Fail("the ", heads, " query heads are not divisible by the ", kv_heads,
+         " key and value heads.");
   }
   const Factor shared = kv_heads == 1 ? sig.Whole(1) : sig.Map("heads", kv_heads);
-  return {sig.Product({shared, sig.Map("group", heads / kv_heads)}), shared};
+  return {sig.Product({shared, sig.Add("group", group_kind, heads / kv_heads)}), shared};
 }
 
 // A causal mask depends on where a rank's queries start.
@@ -32,7 +34,8 @@ Signature Attention(const OpCall& op) {
   const int inner = is_grouped ? 3 : 2;
   SignatureBuilder sig(op);
   const Factors batch = sig.Map(
-      "batch", Broadcast(q.shape().drop_back(inner), Broadcast(k.shape().drop_back(inner), v.shape().drop_back(inner))));
+      "batch", Broadcast(q.shape().drop_back(inner),
+                         Broadcast(k.shape().drop_back(inner), v.shape().drop_back(inner))));
   Factors heads, key_heads, value_heads;
   if (is_grouped && k.size(-3) == v.size(-3)) {
     const auto [all, shared] = Heads(sig, q.size(-3), k.size(-3));
@@ -41,7 +44,8 @@ Signature Attention(const OpCall& op) {
   } else if (is_grouped) {
     heads = {sig.Whole()}, key_heads = {sig.Whole()}, value_heads = {sig.Whole()};
   }
-  const Factor queries = Queries(sig, op.Bool("is_causal")), keys = sig.Whole(), features = sig.Whole();
+  const Factor queries = Queries(sig, op.Bool("is_causal")), keys = sig.Whole(),
+               features = sig.Whole();
   // Ranks that share a row of scores would have to drop the same ones.
   const Factor values = drops ? sig.Whole() : sig.Map("values");
 
@@ -64,7 +68,9 @@ Signature FlashAttention(const OpCall& op) {
   const auto [heads, kv_heads] = Heads(sig, q.size(2), k.size(2));
   const Factor queries = op.Bool("causal") ? sig.Whole() : Queries(sig, false);
   sig.info(queries).stock_kernel = false;
-  const Factor values = sig.Whole();
+  const bool drops = op.Number("dropout") > 0 && !op.Bool("is_test");
+  const Factor values =
+      drops ? sig.Whole() : sig.Stat("values");  // The scores do not depend on it.
 
   sig.Input(q, {batch, queries, heads, features});
   sig.Input(k, {batch, keys, kv_heads, features});
@@ -75,7 +81,7 @@ Signature FlashAttention(const OpCall& op) {
   sig.Output("softmax", {batch, heads, queries, keys}, q.dtype());
   sig.Output("softmax_lse", {batch, heads, queries}, StatisticType(q.dtype()));
   sig.Placeholder("seed_offset", {2}, DType::kI64);
-  if (op.Number("dropout") > 0 && !op.Bool("is_test")) sig.Random();
+  if (drops) sig.Random();
   return sig.Build();
 }
 
@@ -83,20 +89,25 @@ Signature FlashAttention(const OpCall& op) {
 // position. Positions can be cut when the angles or their ids come as inputs.
 Signature Rotary(const OpCall& op) {
   const Operand& q = op.input("q", 4, 4);
-  const bool has_ids = op.has_input("position_ids"), has_table = op.has_input("sin") && op.has_input("cos");
+  const bool has_ids = op.has_input("position_ids"),
+             has_table = op.has_input("sin") && op.has_input("cos");
   const int position_dim = op.Bool("time_major") ? 0 : 1;
-  const bool rows_are_positions = has_table && !has_ids && op.input("sin", 2).size(op.input("sin").rank() == 4) == q.size(position_dim);
+  const bool rows_are_positions =
+      has_table && !has_ids &&
+      op.input("sin", 2).size(op.input("sin").rank() == 4) == q.size(position_dim);
   SignatureBuilder sig(op);
   const Factor batch = sig.Map("batch"), features = sig.Whole();
-  const Factor positions = (has_table && has_ids) || rows_are_positions ? sig.Map("positions") : sig.Whole();
+  const Factor positions =
+      (has_table && has_ids) || rows_are_positions ? sig.Map("positions") : sig.Whole();
   const int64_t kv_count = op.has_input("k") ? op.input("k", 4, 4).size(2) : q.size(2);
-  const auto [heads, kv_heads] = Heads(sig, q.size(2), kv_count);
+  const auto [heads, kv_heads] = Heads(sig, q.size(2), kv_count, kStat);  // k and v have no group.
   for (const char* name : {"q", "k", "v"}) {
     if (!op.has_input(name)) {
       sig.Placeholder(Cat("out_", name), {}, q.dtype());
       continue;
     }
-    const Factors dims = Factors{batch, *name == 'q' ? heads : kv_heads, features}.Inserting(position_dim, positions);
+    const Factors dims = Factors{batch, *name == 'q' ? heads : kv_heads, features}.Inserting(
+        position_dim, positions);
     sig.Input(name, dims);
     sig.Output(Cat("out_", name), dims, q.dtype());
   }
@@ -116,14 +127,19 @@ Signature Rotary(const OpCall& op) {
 
 void AddAttentionRules(Registry& rules) {
   rules.Add("flash_attention",
-            "Tensor q, Tensor k, Tensor v, Tensor? fixed_seed_offset, Tensor? attn_mask, float dropout=0, "
-            "bool causal=False, bool return_softmax=False, bool is_test=False, str? rng_name", FlashAttention);
+            "Tensor q, Tensor k, Tensor v, Tensor? fixed_seed_offset, Tensor? attn_mask, float "
+            "dropout=0, "
+            "bool causal=False, bool return_softmax=False, bool is_test=False, str? rng_name",
+            FlashAttention);
   rules.Add("fused_rotary_position_embedding",
             "Tensor q, Tensor? k, Tensor? v, Tensor? sin, Tensor? cos, Tensor? position_ids, "
-            "bool use_neox_rotary_style=True, bool time_major=False, float rotary_emb_base=10000", Rotary);
+            "bool use_neox_rotary_style=True, bool time_major=False, float rotary_emb_base=10000",
+            Rotary);
   rules.Aten("scaled_dot_product_attention",
-             "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float dropout_p=0, bool is_causal=False, "
-             "float? scale, bool enable_gqa=False", Attention);
+             "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float dropout_p=0, bool "
+             "is_causal=False, "
+             "float? scale, bool enable_gqa=False",
+             Attention);
 }
 
 }  // namespace spmd

@@ -14,7 +14,8 @@ Factors Along(SignatureBuilder& sig, const Shape& shape, const Ints& dims, std::
               FactorKind kind, ReduceOp op) {
   Factors factors;
   for (int dim = 0; dim < shape.size(); ++dim) {
-    factors.push_back(dims.contains(dim) ? sig.Add(name, kind, shape[dim], op) : sig.Map("d", shape[dim]));
+    factors.push_back(dims.contains(dim) ? sig.Add(name, kind, shape[dim], op)
+                                         : sig.Map("d", shape[dim]));
   }
   return factors;
 }
@@ -52,27 +53,33 @@ void LinearInAll(SignatureBuilder& sig, const OpCall& op, ReduceOps ops) {
   sig.LinearIn(inputs, ops);
 }
 
-void MaskedOutput(SignatureBuilder& sig, const OpCall& op, int index, const char* name, const Factors& dims) {
+void MaskedOutput(SignatureBuilder& sig, const OpCall& op, int index, const char* name,
+                  const Factors& dims) {
   const Ints mask = op.IntList("output_mask");
-  index < mask.size() && mask[index] ? sig.Output(name, dims) : sig.Placeholder(name, {0}, op.inputs()[0].dtype());
+  index < mask.size() && mask[index] ? sig.Output(name, dims)
+                                     : sig.Placeholder(name, {0}, op.inputs()[0].dtype());
 }
 
 Factor Rows(SignatureBuilder& sig, const Operand& table, int dim) {
   return sig.Add("rows", table.dtype() == DType::kBool ? kWhole : kLookup, table.size(dim));
 }
 
-void LookupKernel(SignatureBuilder& sig, Factor rows, const Operand& ids, int first_dim, bool wraps) {
+void LookupKernel(SignatureBuilder& sig, Factor rows, const Operand& ids, int first_dim,
+                  bool wraps) {
   sig.Kernel("lookup", {rows}, {ids.index, first_dim, wraps});
 }
 
 void CheckIndices(const OpCall& op, const Operand& indices) {
-  if (IsInexact(indices.dtype())) Fail(op.NameOf(indices), " must hold integers, got ", indices.dtype(), ".");
+  if (IsInexact(indices.dtype()))
+    Fail(op.NameOf(indices), " must hold integers, got ", indices.dtype(), ".");
 }
 
 DType ResultType(const OpCall& op) {
   // Tensors with dims outrank 0-d ones, which outrank numbers, unless those are of a higher class.
   std::optional<DType> tiers[3];
-  const auto join = [&](int tier, DType dtype) { tiers[tier] = Promote(tiers[tier].value_or(dtype), dtype); };
+  const auto join = [&](int tier, DType dtype) {
+    tiers[tier] = Promote(tiers[tier].value_or(dtype), dtype);
+  };
   for (const Operand& input : op.inputs()) {
     if (input.dtype() == DType::kUnknown) return DType::kUnknown;
     join(input.rank() == 0, input.dtype());
@@ -86,7 +93,8 @@ DType ResultType(const OpCall& op) {
   }
   DType result = DType::kUnknown;
   for (const std::optional<DType>& tier : tiers) {
-    if (tier && ClassOf(*tier) > ClassOf(result)) result = IsInexact(result) ? ComplexOf(result) : *tier;
+    if (tier && ClassOf(*tier) > ClassOf(result))
+      result = IsInexact(result) ? ComplexOf(result) : *tier;
   }
   return result;
 }
@@ -100,11 +108,13 @@ Ints PerDim(const OpCall& op, std::string_view param, int count, int64_t fallbac
   Ints values = op.IntList(param);
   for (int64_t value : values) {
     if (value < least || value > kLargest) {
-      Fail("each entry of ", op.ShownName(param), " must be between ", least, " and 2^31, got ", value, ".");
+      Fail("each entry of ", op.ShownName(param), " must be between ", least, " and 2^31, got ",
+           value, ".");
     }
   }
   if (values.size() <= 1) return Ints(count, values.empty() ? fallback : values[0]);
-  if (values.size() != count) Fail(op.ShownName(param), " needs 1 or ", count, " entries, got ", values, ".");
+  if (values.size() != count)
+    Fail(op.ShownName(param), " needs 1 or ", count, " entries, got ", values, ".");
   return values;
 }
 

@@ -28,12 +28,14 @@ Ints Range(int64_t first, int64_t last);
 void LinearInAll(SignatureBuilder& sig, const OpCall& op, ReduceOps ops = ReduceOps::Any());
 
 // An output of a backward op, which is not computed if `output_mask` turns it off.
-void MaskedOutput(SignatureBuilder& sig, const OpCall& op, int index, const char* name, const Factors& dims);
+void MaskedOutput(SignatureBuilder& sig, const OpCall& op, int index, const char* name,
+                  const Factors& dims);
 
 // A dim of a table that ids index: rank by rank, unless zeros cannot stand for what others hold.
 Factor Rows(SignatureBuilder& sig, const Operand& table, int dim);
 // The ids' dims start at `first_dim` in the output. `wraps` lets negative ids count from the end.
-void LookupKernel(SignatureBuilder& sig, Factor rows, const Operand& ids, int first_dim, bool wraps = false);
+void LookupKernel(SignatureBuilder& sig, Factor rows, const Operand& ids, int first_dim,
+                  bool wraps = false);
 void CheckIndices(const OpCall& op, const Operand& indices);
 
 // The dtype of arithmetic on all tensor and number operands, as PyTorch promotes them.

@@ -7,19 +7,22 @@ namespace {
 // neighbours, so a spatial dim can be cut only where the window is a single element.
 struct Convolving {
   // `batch_kind`, `in_kind` and `out_kind` say what a cut of each does to the outputs.
-  Convolving(SignatureBuilder& sig, const OpCall& op, bool is_transposed, FactorKind batch_kind, FactorKind in_kind, FactorKind out_kind) {
-    const Operand &weight = op.input("weight", 3), &input = op.input("x", weight.rank() - op.schema().is_aten, weight.rank());
+  Convolving(SignatureBuilder& sig, const OpCall& op, bool is_transposed, FactorKind batch_kind,
+             FactorKind in_kind, FactorKind out_kind) {
+    const Operand &weight = op.input("weight", 3),
+                  &input = op.input("x", weight.rank() - op.schema().is_aten, weight.rank());
     const int count = weight.rank() - 2;
     const int64_t group_count = IntAtLeast(op, "groups", 1, 1);
     if (weight.size(0) > 0 && weight.size(0) % group_count != 0) {
-      Fail("dim 0 of ", op.NameOf(weight), ", of size ", weight.size(0), ", is not divisible into ", group_count, " groups.");
+      Fail("dim 0 of ", op.NameOf(weight), ", of size ", weight.size(0), ", is not divisible into ",
+           group_count, " groups.");
     }
     const int64_t leading = weight.size(0) < 0 ? kUnknownSize : weight.size(0) / group_count;
     const auto channels = [&](const char* name, FactorKind kind, int64_t size) {
       return sig.Add(name, size == 1 && group_count > 1 ? kWhole : kind, size);
     };
     const Factor groups = group_count == 1 ? sig.Whole(1) : sig.Map("groups", group_count);
-    const Factor in = channels("in_channels", in_kind, is_transposed ? leading : weight.size(1));
+    in = channels("in_channels", in_kind, is_transposed ? leading : weight.size(1));
     const Factor out = channels("out_channels", out_kind, is_transposed ? weight.size(1) : leading);
     const Factor all_in = sig.Product({groups, in});
     all_out = sig.Product({groups, out});
@@ -27,15 +30,19 @@ struct Convolving {
     sig.info(groups).stock_kernel = false;
 
     const bool channels_last = op.Str("data_format").ends_with("C");
-    const Ints stride = PerDim(op, "stride", count, 1, 1), dilation = PerDim(op, "dilation", count, 1, 1);
+    const Ints stride = PerDim(op, "stride", count, 1, 1),
+               dilation = PerDim(op, "dilation", count, 1, 1);
     const Ints extra = PerDim(op, "output_padding", count, 0, 0), fixed = op.IntList("output_size");
     const bool pads_each_side = op.IntList("padding").size() == 2 * count;
     const Ints padding = PerDim(op, "padding", pads_each_side ? 2 * count : count, 0, 0);
-    const std::string mode = op.has_attr("padding_algorithm") ? op.Str("padding_algorithm") : op.Str("padding");
+    const std::string mode =
+        op.has_attr("padding_algorithm") ? op.Str("padding_algorithm") : op.Str("padding");
     Factors before, after;
     for (int i = 0; i < count; ++i) {
       const int64_t size = input.size(i - count - channels_last), window = weight.size(2 + i);
-      const int64_t padded = mode == "VALID" ? 0 : pads_each_side ? padding[2 * i] + padding[2 * i + 1] : 2 * padding[i];
+      const int64_t padded = mode == "VALID"  ? 0
+                             : pads_each_side ? padding[2 * i] + padding[2 * i + 1]
+                                              : 2 * padding[i];
       const int64_t reach = window < 1 ? 0 : MulSizes(dilation[i], window - 1) + 1;
       int64_t result = kUnknownSize;
       if (size >= 0 && window >= 0) {
@@ -47,30 +54,38 @@ struct Convolving {
           result = (size + padded - reach) / stride[i] + 1;
         }
         if (fixed.size() == count) result = fixed[i];
-        if (result < 0) Fail("a window of ", reach, " does not fit spatial dim ", i, ", of size ", size, ".");
+        if (result < 0)
+          Fail("a window of ", reach, " does not fit spatial dim ", i, ", of size ", size, ".");
       }
-      const bool is_pointwise = window == 1 && stride[i] == 1 && padded == 0 && extra[i] == 0 && fixed.empty();
+      const bool is_pointwise =
+          window == 1 && stride[i] == 1 && padded == 0 && extra[i] == 0 && fixed.empty();
       before.push_back(is_pointwise ? sig.Add("space", batch_kind, size) : sig.Whole(size));
       after.push_back(is_pointwise ? before.back() : sig.Whole(result));
     }
 
-    const Factors batch = input.rank() == weight.rank() ? Factors{sig.Add("batch", batch_kind, input.size(0))} : Factors();
+    const Factors batch = input.rank() == weight.rank()
+                              ? Factors{sig.Add("batch", batch_kind, input.size(0))}
+                              : Factors();
     x = channels_last ? Factors{batch, before, all_in} : Factors{batch, all_in, before};
     y = channels_last ? Factors{batch, after, all_out} : Factors{batch, all_out, after};
-    filter = {is_transposed ? Factors{all_in, out} : Factors{all_out, in}, sig.Whole(weight.shape().from(2))};
+    filter = {is_transposed ? Factors{all_in, out} : Factors{all_out, in},
+              sig.Whole(weight.shape().from(2))};
     sig.Input(input, x);
     sig.Input(weight, filter);
   }
 
   Factors x, y, filter;
-  Factor all_out;
+  Factor in, all_out;
 };
 
 Signature Convolution(const OpCall& op, bool is_transposed) {
   SignatureBuilder sig(op);
   const Convolving conv(sig, op, op.Bool("transposed", is_transposed), kMap, kReduce, kMap);
   sig.Output("out", conv.y);
-  if (op.has_input("bias")) sig.Addend("bias", {conv.all_out});
+  if (op.has_input("bias")) {
+    sig.Addend("bias", {conv.all_out});
+    sig.Kernel("convolution", {conv.in});
+  }
   sig.LinearIn({"x"});
   sig.LinearIn({"weight"});
   return sig.Build();
@@ -93,25 +108,36 @@ Signature ConvolutionBackward(const OpCall& op) {
 
 void AddConvolutionRules(Registry& rules) {
   const auto plain = With(Convolution, false), transposed = With(Convolution, true);
-  const std::string filtered = "Tensor input, Tensor weight|filter, int[] stride|strides=[1], int[] padding|paddings=[0], ";
-  const std::string algorithm = "str padding_algorithm=EXPLICIT, ", dilations = "int[] dilation|dilations=[1], ";
-  rules.Add("conv2d", filtered + algorithm + dilations + "int groups=1, str data_format=NCHW", plain);
-  rules.Add("depthwise_conv2d", filtered + algorithm + "int groups=1, " + dilations + "str data_format=NCHW", plain);
-  rules.Add("conv3d", filtered + algorithm + "int groups=1, " + dilations + "str data_format=NCDHW", plain);
+  const std::string filtered =
+      "Tensor input, Tensor weight|filter, int[] stride|strides=[1], int[] padding|paddings=[0], ";
+  const std::string algorithm = "str padding_algorithm=EXPLICIT, ",
+                    dilations = "int[] dilation|dilations=[1], ";
+  rules.Add("conv2d", filtered + algorithm + dilations + "int groups=1, str data_format=NCHW",
+            plain);
+  rules.Add("depthwise_conv2d",
+            filtered + algorithm + "int groups=1, " + dilations + "str data_format=NCHW", plain);
+  rules.Add("conv3d", filtered + algorithm + "int groups=1, " + dilations + "str data_format=NCDHW",
+            plain);
   rules.Add("conv2d_transpose",
-            filtered + "int[] output_padding=[], int[] output_size=[], " + algorithm + "int groups=1, " + dilations + "str data_format=NCHW",
+            filtered + "int[] output_padding=[], int[] output_size=[], " + algorithm +
+                "int groups=1, " + dilations + "str data_format=NCHW",
             transposed);
 
   const std::string biased = "Tensor input, Tensor weight, Tensor? bias, int[] stride=[1], ";
   for (const char* padding : {"int[] padding=[0]", "str padding"}) {
-    rules.Aten("conv1d conv2d conv3d", biased + padding + ", int[] dilation=[1], int groups=1", plain);
+    rules.Aten("conv1d conv2d conv3d", biased + padding + ", int[] dilation=[1], int groups=1",
+               plain);
   }
-  rules.Aten("conv_transpose1d conv_transpose2d conv_transpose3d",
-             biased + "int[] padding=[0], int[] output_padding=[0], int groups=1, int[] dilation=[1]", transposed);
-  const std::string general = "int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups";
+  rules.Aten(
+      "conv_transpose1d conv_transpose2d conv_transpose3d",
+      biased + "int[] padding=[0], int[] output_padding=[0], int groups=1, int[] dilation=[1]",
+      transposed);
+  const std::string general =
+      "int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups";
   rules.Aten("convolution", biased + general, plain);
   rules.Aten("convolution_backward",
-             "Tensor grad_output, Tensor input, Tensor weight, int[]? bias_sizes, int[] stride, " + general + ", int[] output_mask",
+             "Tensor grad_output, Tensor input, Tensor weight, int[]? bias_sizes, int[] stride, " +
+                 general + ", int[] output_mask",
              ConvolutionBackward);
 }
 

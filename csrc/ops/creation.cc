@@ -34,9 +34,14 @@ Signature Positional(const OpCall& op, const Shape& shape, DType dtype) {
 
 Signature Arange(const OpCall& op) {
   const double count = std::ceil((op.Number("end") - op.Number("start")) / op.Number("step", 1));
-  if (!(count >= 0 && count <= static_cast<double>(kMaxElements))) Fail("start, end and step give no valid length.");
-  const auto is_float = [&](const char* param) { return std::holds_alternative<double>(op.attr(param)); };
-  return Positional(op, {static_cast<int64_t>(count)}, is_float("start") || is_float("end") || is_float("step") ? DType::kF32 : DType::kI64);
+  if (!(count >= 0 && count <= static_cast<double>(kMaxElements)))
+    Fail("start, end and step give no valid length.");
+  const auto is_float = [&](const char* param) {
+    return std::holds_alternative<double>(op.attr(param));
+  };
+  return Positional(
+      op, {static_cast<int64_t>(count)},
+      is_float("start") || is_float("end") || is_float("step") ? DType::kF32 : DType::kI64);
 }
 
 Signature Eye(const OpCall& op) {
@@ -44,7 +49,9 @@ Signature Eye(const OpCall& op) {
   return Positional(op, {rows, IntAtLeast(op, "m", 0, rows)}, DType::kF32);
 }
 
-Signature Linspace(const OpCall& op) { return Positional(op, {IntAtLeast(op, "steps", 0)}, DType::kF32); }
+Signature Linspace(const OpCall& op) {
+  return Positional(op, {IntAtLeast(op, "steps", 0)}, DType::kF32);
+}
 
 Signature OneHot(const OpCall& op) {
   const Operand& x = op.input("x");
@@ -72,7 +79,8 @@ void AddCreationRules(Registry& rules) {
   rules.Aten("new_full", "Tensor self, int[] size, Scalar fill_value, dtype? dtype", filled);
   rules.Aten("rand randn", "int[] size, dtype? dtype", With(Filled, DType::kF32, true));
   rules.Aten("randint", "int high, int[] size, dtype? dtype", With(Filled, DType::kI64, true));
-  rules.Aten("randint", "int low, int high, int[] size, dtype? dtype", With(Filled, DType::kI64, true));
+  rules.Aten("randint", "int low, int high, int[] size, dtype? dtype",
+             With(Filled, DType::kI64, true));
   rules.Aten("arange", "Scalar end, dtype? dtype", Arange);
   rules.Aten("arange", "Scalar start, Scalar end, Scalar step=1, dtype? dtype", Arange);
   rules.Aten("eye", "int n, int? m, dtype? dtype", Eye);

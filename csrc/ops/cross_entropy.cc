@@ -12,8 +12,10 @@ enum Reduction { kNoReduction, kMean, kTotal };
 void CombineClasses(SignatureBuilder& sig, Factor classes, const Factors& batch, Scores scores,
                     int extra_sums, DType dtype) {
   sig.info(classes).needs_contiguous = true;
-  if (scores == kLogits) sig.AllReduce("each sample's largest logit", {classes}, batch, kMax, StatisticType(dtype));
-  sig.AllReduce("each sample's sums", {classes}, batch, kSum, StatisticType(dtype), 1 + (scores == kLogits) + extra_sums);
+  if (scores == kLogits)
+    sig.AllReduce("each sample's largest logit", {classes}, batch, kMax, StatisticType(dtype));
+  sig.AllReduce("each sample's sums", {classes}, batch, kSum, StatisticType(dtype),
+                1 + (scores == kLogits) + extra_sums);
 }
 
 // Paddle's form: a loss for each sample, and the softmax. Hard labels have size 1 along `axis`.
@@ -40,8 +42,10 @@ Signature SoftmaxCrossEntropy(const OpCall& op) {
   sig.Kernel("cross_entropy", {classes}, {scores, is_soft, kNoReduction});
 
   FactorInfo& info = sig.info(classes);
-  if (axis != x.rank() - 1) info.refusal = "Paddle's kernel can cut the softmax axis only if it is the last";
-  if (!use_softmax) info.refusal = "Paddle's kernel cannot cut the softmax axis with use_softmax=False";
+  if (axis != x.rank() - 1)
+    info.refusal = "Paddle's kernel can cut the softmax axis only if it is the last";
+  if (!use_softmax)
+    info.refusal = "Paddle's kernel cannot cut the softmax axis with use_softmax=False";
   if (is_soft) info.refusal = "Paddle's kernel cannot cut the softmax axis with soft_label=True";
   info.stock_kernel = !info.refusal;
   sig.paddle().last_operand_first = true;
@@ -50,7 +54,8 @@ Signature SoftmaxCrossEntropy(const OpCall& op) {
 
 Reduction ReductionOf(const OpCall& op) {
   const int64_t reduction = op.Int("reduction");
-  if (reduction < kNoReduction || reduction > kTotal) Fail("reduction must be 0 (none), 1 (mean) or 2 (sum), got ", reduction, ".");
+  if (reduction < kNoReduction || reduction > kTotal)
+    Fail("reduction must be 0 (none), 1 (mean) or 2 (sum), got ", reduction, ".");
   return Reduction(reduction);
 }
 
@@ -65,16 +70,20 @@ Signature ClassLoss(const OpCall& op, Scores scores) {
   SignatureBuilder sig(op);
   const Factors batch = sig.Add("batch", reduction ? kReduce : kMap, x.shape().slice(0, axis));
   const Factor classes = sig.Stat("classes");
-  const Factors samples = {batch, sig.Add("batch", reduction ? kReduce : kMap, x.shape().from(axis + 1))};
+  const Factors samples = {batch,
+                           sig.Add("batch", reduction ? kReduce : kMap, x.shape().from(axis + 1))};
   const Factors dims = samples.Inserting(axis, classes);
 
   sig.Input(x, dims);
   sig.Input(label, is_soft ? dims : label.rank() == 1 && !axis ? Factors{sig.Whole(1)} : samples);
   if (op.has_input("weight")) sig.Input("weight", {classes});
   sig.Output("loss", reduction ? Factors() : samples, x.dtype());
-  CombineClasses(sig, classes, samples, scores, is_soft ? 1 : 2 * op.has_input("weight"), x.dtype());
-  if (reduction == kMean && !is_soft) sig.AllReduce("the count of labels", samples, {}, kSum, StatisticType(x.dtype()));
-  sig.Kernel("cross_entropy", reduction == kMean ? dims : Factors{classes}, {scores, is_soft, reduction});
+  CombineClasses(sig, classes, samples, scores, is_soft ? 1 : 2 * op.has_input("weight"),
+                 x.dtype());
+  if (reduction == kMean && !is_soft)
+    sig.AllReduce("the count of labels", samples, {}, kSum, StatisticType(x.dtype()));
+  sig.Kernel("cross_entropy", reduction == kMean ? dims : Factors{classes},
+             {scores, is_soft, reduction});
   return sig.Build();
 }
 
@@ -96,17 +105,24 @@ void AddCrossEntropyRules(Registry& rules) {
             "Tensor x, Tensor label, bool soft_label=False, bool use_softmax=True, "
             "bool numeric_stable_mode=True, int ignore_index=-100, int axis=-1",
             SoftmaxCrossEntropy);
-  rules.Add("c_softmax_with_cross_entropy",
-            "Tensor x, Tensor label, int ignore_index=-100, int rank=0, int nranks=1, int ring_id=0", SoftmaxCrossEntropy);
+  rules.Add(
+      "c_softmax_with_cross_entropy",
+      "Tensor x, Tensor label, int ignore_index=-100, int rank=0, int nranks=1, int ring_id=0",
+      SoftmaxCrossEntropy);
 
-  const std::string classes = "Tensor self, Tensor label|target, Tensor? weight, int reduction=1, int ignore_index=-100";
+  const std::string classes =
+      "Tensor self, Tensor label|target, Tensor? weight, int reduction=1, int ignore_index=-100";
   rules.Aten("cross_entropy_loss", classes + ", float label_smoothing=0", With(ClassLoss, kLogits));
   rules.Aten("nll_loss nll_loss_nd nll_loss2d", classes, With(ClassLoss, kLogProbabilities));
-  rules.Aten("mse_loss l1_loss soft_margin_loss", "Tensor self, Tensor target, int reduction=1", ElementwiseLoss);
-  rules.Aten("smooth_l1_loss huber_loss", "Tensor self, Tensor target, int reduction=1, float beta|delta=1", ElementwiseLoss);
-  rules.Aten("binary_cross_entropy", "Tensor self, Tensor target, Tensor? weight, int reduction=1", ElementwiseLoss);
+  rules.Aten("mse_loss l1_loss soft_margin_loss", "Tensor self, Tensor target, int reduction=1",
+             ElementwiseLoss);
+  rules.Aten("smooth_l1_loss huber_loss",
+             "Tensor self, Tensor target, int reduction=1, float beta|delta=1", ElementwiseLoss);
+  rules.Aten("binary_cross_entropy", "Tensor self, Tensor target, Tensor? weight, int reduction=1",
+             ElementwiseLoss);
   rules.Aten("binary_cross_entropy_with_logits",
-             "Tensor self, Tensor target, Tensor? weight, Tensor? pos_weight, int reduction=1", ElementwiseLoss);
+             "Tensor self, Tensor target, Tensor? weight, Tensor? pos_weight, int reduction=1",
+             ElementwiseLoss);
 }
 
 }  // namespace spmd

@@ -15,7 +15,8 @@ Letters ReadTerm(std::string_view term) {
     const bool is_ellipsis = term.starts_with("...") && !letters.contains(kEllipsis);
     const char lower = static_cast<char>(term[0] | 0x20);
     if (!is_ellipsis && (lower < 'a' || lower > 'z')) {
-      Fail("the equation may hold only letters and one \"...\" for each operand, got ", Quote(term), ".");
+      Fail("the equation may hold only letters and one \"...\" for each operand, got ", Quote(term),
+           ".");
     }
     letters.push_back(is_ellipsis ? kEllipsis : term[0]);
     term.remove_prefix(is_ellipsis ? 3 : 1);
@@ -38,7 +39,8 @@ Signature Contract(const OpCall& op, std::string equation) {
   const size_t arrow = equation.find("->");
   std::string_view rest = std::string_view(equation).substr(0, arrow);
   if (std::ranges::count(rest, ',') + 1 != std::ssize(op.inputs())) {
-    Fail("the equation has ", Count(std::ranges::count(rest, ',') + 1, "operand"), ", got ", op.inputs().size(), ".");
+    Fail("the equation has ", Count(std::ranges::count(rest, ',') + 1, "operand"), ", got ",
+         op.inputs().size(), ".");
   }
 
   struct Use {
@@ -56,7 +58,8 @@ Signature Contract(const OpCall& op, std::string equation) {
     const int unnamed = std::max(0, input.rank() - written.size() + 1);
     if (written.contains(kEllipsis)) ellipsis_rank = std::max(ellipsis_rank, unnamed);
     const Letters& letters = terms.emplace_back(Expand(written, unnamed));
-    if (letters.size() != input.rank()) Fail(op.NameOf(input), " has rank ", input.rank(), ", which does not fit ", Quote(term), ".");
+    if (letters.size() != input.rank())
+      Fail(op.NameOf(input), " has rank ", input.rank(), ", which does not fit ", Quote(term), ".");
     for (int dim = 0; dim < letters.size(); ++dim) {
       Use& use = uses[letters[dim]];
       use.size = Broadcast({use.size}, {input.size(dim)})[0];
@@ -75,12 +78,14 @@ Signature Contract(const OpCall& op, std::string equation) {
   std::map<int, Factor> factors;
   for (const auto& [letter, use] : uses) {
     const FactorKind kind = use.is_diagonal ? kWhole : result.contains(letter) ? kMap : kReduce;
-    factors[letter] = sig.Add(letter < 0 ? "batch" : Cat(static_cast<char>(letter)), kind, use.size);
+    factors[letter] =
+        sig.Add(letter < 0 ? "batch" : Cat(static_cast<char>(letter)), kind, use.size);
   }
   const auto dims = [&](const Letters& letters) {
     Factors found;
     for (int letter : letters) {
-      if (!factors.contains(letter)) Fail("the output has the letter ", static_cast<char>(letter), ", which no operand has.");
+      if (!factors.contains(letter))
+        Fail("the output has the letter ", static_cast<char>(letter), ", which no operand has.");
       found.push_back(factors[letter]);
     }
     return found;

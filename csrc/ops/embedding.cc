@@ -9,11 +9,13 @@ Signature Embedding(const OpCall& op) {
   CheckIndices(op, ids);
   const int64_t padding = op.Int("padding_idx", -1);
   if (padding < -1 || (weight.size(0) >= 0 && padding >= weight.size(0))) {
-    Fail("padding_idx must be -1, for none, or one of the ", weight.size(0), " rows of weight, got ", padding, ".");
+    Fail("padding_idx must be -1, for none, or one of the ", weight.size(0),
+         " rows of weight, got ", padding, ".");
   }
   SignatureBuilder sig(op);
   // Scaling gradients by frequency needs the count of each id over the whole batch.
-  const Factors batch = sig.Add("batch", op.Bool("scale_grad_by_freq") ? kWhole : kMap, ids.shape());
+  const Factors batch =
+      sig.Add("batch", op.Bool("scale_grad_by_freq") ? kWhole : kMap, ids.shape());
   const Factor rows = Rows(sig, weight, 0), columns = sig.Map("columns");
 
   sig.Input(ids, batch);
@@ -41,11 +43,13 @@ Signature Embedding(const OpCall& op) {
 // out[r, c] = sum of grad[..., c] where ids[...] is r.
 Signature EmbeddingBackward(const OpCall& op) {
   SignatureBuilder sig(op);
-  const Factors batch = sig.Add("batch", op.Bool("scale_grad_by_freq") ? kWhole : kReduce, op.input("indices").shape());
+  const Factors batch = sig.Add("batch", op.Bool("scale_grad_by_freq") ? kWhole : kReduce,
+                                op.input("indices").shape());
   const Factor columns = sig.Map("columns");
   sig.Input("indices", batch);
   sig.Input("grad_output", {batch, columns});
-  sig.Output("out", {sig.Whole(IntAtLeast(op, "num_weights", 0)), columns}, op.input("grad_output").dtype());
+  sig.Output("out", {sig.Whole(IntAtLeast(op, "num_weights", 0)), columns},
+             op.input("grad_output").dtype());
   sig.LinearIn({"grad_output"});
   return sig.Build();
 }
@@ -54,7 +58,8 @@ Signature EmbeddingBackward(const OpCall& op) {
 // bookkeeping for backward.
 Signature EmbeddingBag(const OpCall& op) {
   const Operand &weight = op.input("weight", 2, 2), &offsets = op.input("offsets", 1, 1);
-  const int64_t count = offsets.size(0) > 0 ? offsets.size(0) - op.Bool("include_last_offset") : offsets.size(0);
+  const int64_t count =
+      offsets.size(0) > 0 ? offsets.size(0) - op.Bool("include_last_offset") : offsets.size(0);
   SignatureBuilder sig(op);
   const Factor bags = sig.Whole(count), columns = sig.Map("columns");
   sig.Input(weight, {sig.Whole(), columns});
@@ -74,16 +79,25 @@ Signature EmbeddingBag(const OpCall& op) {
 }  // namespace
 
 void AddEmbeddingRules(Registry& rules) {
-  rules.Add("embedding lookup_table_v2", "Tensor ids|x, Tensor weight, int padding_idx=-1, bool sparse|is_sparse|sparse=False", Embedding);
-  rules.Add("c_embedding", "Tensor weight, Tensor ids|x, int start_index=0, int vocab_size=-1", Embedding);
+  rules.Add("embedding lookup_table_v2",
+            "Tensor ids|x, Tensor weight, int padding_idx=-1, bool sparse|is_sparse|sparse=False",
+            Embedding);
+  rules.Add("c_embedding", "Tensor weight, Tensor ids|x, int start_index=0, int vocab_size=-1",
+            Embedding);
   rules.Aten("embedding",
-             "Tensor weight, Tensor ids|indices, int padding_idx=-1, bool scale_grad_by_freq=False, bool sparse=False", Embedding);
+             "Tensor weight, Tensor ids|indices, int padding_idx=-1, bool "
+             "scale_grad_by_freq=False, bool sparse=False",
+             Embedding);
   rules.Aten("embedding_dense_backward",
-             "Tensor grad_output, Tensor indices, int num_weights, int padding_idx, bool scale_grad_by_freq", EmbeddingBackward);
-  rules.Aten("_embedding_bag _embedding_bag_forward_only",
-             "Tensor weight, Tensor indices, Tensor offsets, bool scale_grad_by_freq=False, int mode=0, "
-             "bool sparse=False, Tensor? per_sample_weights, bool include_last_offset=False, int padding_idx=-1",
-             EmbeddingBag);
+             "Tensor grad_output, Tensor indices, int num_weights, int padding_idx, bool "
+             "scale_grad_by_freq",
+             EmbeddingBackward);
+  rules.Aten(
+      "_embedding_bag _embedding_bag_forward_only",
+      "Tensor weight, Tensor indices, Tensor offsets, bool scale_grad_by_freq=False, int mode=0, "
+      "bool sparse=False, Tensor? per_sample_weights, bool include_last_offset=False, int "
+      "padding_idx=-1",
+      EmbeddingBag);
 }
 
 }  // namespace spmd

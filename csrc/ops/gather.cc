@@ -41,7 +41,8 @@ Signature TakeAlong(const OpCall& op) {
 
 // out[i, j, k] = x[i, index[j], k], for dim 1. To Paddle, a 0-d index drops the dim.
 Signature IndexSelect(const OpCall& op) {
-  const Operand &x = op.input("x", !op.schema().is_aten), &index = op.input("index", 0, op.schema().is_aten ? 1 : 2);
+  const Operand &x = op.input("x", !op.schema().is_aten),
+                &index = op.input("index", 0, op.schema().is_aten ? 1 : 2);
   CheckIndices(op, index);
   const int dim = op.Dim("dim", x.rank());
   SignatureBuilder sig(op);
@@ -51,9 +52,13 @@ Signature IndexSelect(const OpCall& op) {
     return sig.Build();
   }
   const Factors dims = sig.Map("d", x.shape()).With(dim, Rows(sig, x, dim));
-  const Factors picked = index.rank() > 0 ? Factors{sig.Map("index")} : op.schema().is_aten ? Factors{sig.Whole(1)} : Factors();
+  const Factors picked = index.rank() > 0      ? Factors{sig.Map("index")}
+                         : op.schema().is_aten ? Factors{sig.Whole(1)}
+                                               : Factors();
   sig.Input(x, dims);
-  sig.Input(index, index.rank() == 0 ? Factors() : index.rank() == 1 ? picked : Factors{picked, sig.Whole(1)});
+  sig.Input(index, index.rank() == 0   ? Factors()
+                   : index.rank() == 1 ? picked
+                                       : Factors{picked, sig.Whole(1)});
   sig.Output("out", {dims.slice(0, dim), picked, dims.from(dim + 1)}, x.dtype());
   sig.LinearIn({x}, ReduceOps::Any());
   if (index.rank() < 2) LookupKernel(sig, dims[dim], index, dim);
@@ -82,7 +87,8 @@ Signature ByCoordinates(const OpCall& op) {
   const Operand &x = op.input("x"), &index = op.input("index", 1);
   CheckIndices(op, index);
   const int64_t depth = index.size(-1);
-  if (depth < 0 || depth > x.rank()) Fail("the last dim of index must have a size from 0 to ", x.rank(), ", got ", depth, ".");
+  if (depth < 0 || depth > x.rank())
+    Fail("the last dim of index must have a size from 0 to ", x.rank(), ", got ", depth, ".");
   const bool adds = op.has_input("updates");
   SignatureBuilder sig(op);
   const Factors dims = WholeAlong(sig, x.shape(), Range(0, depth));

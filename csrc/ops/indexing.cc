@@ -3,7 +3,9 @@
 namespace spmd {
 namespace {
 
-bool IsMask(const Operand& index) { return index.dtype() == DType::kBool || index.dtype() == DType::kU8; }
+bool IsMask(const Operand& index) {
+  return index.dtype() == DType::kBool || index.dtype() == DType::kU8;
+}
 
 }  // namespace
 
@@ -20,11 +22,13 @@ AdvancedIndex::AdvancedIndex(SignatureBuilder& sig, const OpCall& op, FactorKind
     extra += count - 1;
     picked = Broadcast(picked, IsMask(index) ? Shape{kUnknownSize} : index.shape());
   }
-  if (indexed.empty() || indexed.back() >= source.rank()) Fail("the indices do not fit a tensor of rank ", source.rank(), ".");
+  if (indexed.empty() || indexed.back() >= source.rank())
+    Fail("the indices do not fit a tensor of rank ", source.rank(), ".");
 
   x = WholeAlong(sig, source.shape(), indexed);
   const Factors dims = sig.Add("index", has_mask ? kWhole : kind, picked);
-  for (const Operand& index : indices) IsMask(index) ? sig.WholeInput(index) : sig.BroadcastInput(index, dims);
+  for (const Operand& index : indices)
+    IsMask(index) ? sig.WholeInput(index) : sig.BroadcastInput(index, dims);
   const bool are_adjacent = indexed.back() - indexed[0] + 1 == indexed.size();
   first_dim = are_adjacent ? static_cast<int>(indexed[0]) : 0;
   const Factors rest = Reduced(sig, x, indexed, false);
@@ -41,16 +45,20 @@ Factors Paired(SignatureBuilder& sig, const Operand& x, int dim, std::span<const
   return WholeAlong(sig, x.shape(), whole);
 }
 
-Factors PairedWith(SignatureBuilder& sig, const Factors& x, const Operand& other, int dim, Factor along) {
+Factors PairedWith(SignatureBuilder& sig, const Factors& x, const Operand& other, int dim,
+                   Factor along) {
   if (other.rank() != x.size()) {
     if (std::max(other.rank(), x.size()) > 1 && NumElements(other.shape()) != 0) {
-      Fail("the index and the source must have the input's rank, ", x.size(), ", got rank ", other.rank(), ".");
+      Fail("the index and the source must have the input's rank, ", x.size(), ", got rank ",
+           other.rank(), ".");
     }
     return sig.Whole(other.shape());
   }
   Factors dims;
   for (int d = 0; d < x.size(); ++d) {
-    dims.push_back(d == dim ? along : sig.info(x[d]).kind == kWhole ? sig.Whole(other.size(d)) : x[d]);
+    dims.push_back(d == dim                        ? along
+                   : sig.info(x[d]).kind == kWhole ? sig.Whole(other.size(d))
+                                                   : x[d]);
   }
   return dims;
 }

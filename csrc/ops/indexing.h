@@ -10,10 +10,10 @@ struct AdvancedIndex {
   // `kind` is that of the dims which the indices broadcast to.
   AdvancedIndex(SignatureBuilder& sig, const OpCall& op, FactorKind kind);
 
-  Ints indexed;    // The dims of x that the indices address.
-  Factors x;       // Whole along those.
+  Ints indexed;  // The dims of x that the indices address.
+  Factors x;     // Whole along those.
   Factors result;
-  int first_dim;   // Where the indices' dims start in the result.
+  int first_dim;  // Where the indices' dims start in the result.
   bool has_mask = false;
 };
 
@@ -22,6 +22,7 @@ struct AdvancedIndex {
 Factors Paired(SignatureBuilder& sig, const Operand& x, int dim, std::span<const Operand> others);
 
 // The dims of such another operand: those of x where they are shared, `along` at `dim`.
-Factors PairedWith(SignatureBuilder& sig, const Factors& x, const Operand& other, int dim, Factor along);
+Factors PairedWith(SignatureBuilder& sig, const Factors& x, const Operand& other, int dim,
+                   Factor along);
 
 }  // namespace spmd

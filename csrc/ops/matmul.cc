@@ -14,11 +14,14 @@ Signature Matmul(const OpCall& op, int x_rank, int y_rank) {
   const Factors n = y.rank() > 1 ? Factors{sig.Map("n")} : Factors();
   const Factor k = sig.Reduce("k");
 
-  sig.BroadcastInput(x, op.Bool("trans_x") ? Factors{batch, k, m} : Factors{batch, m, k}, batch.size());
-  sig.BroadcastInput(y, op.Bool("trans_y") ? Factors{batch, n, k} : Factors{batch, k, n}, batch.size());
+  sig.BroadcastInput(x, op.Bool("trans_x") ? Factors{batch, k, m} : Factors{batch, m, k},
+                     batch.size());
+  sig.BroadcastInput(y, op.Bool("trans_y") ? Factors{batch, n, k} : Factors{batch, k, n},
+                     batch.size());
   sig.Output("out", {batch, m, n});
   if (op.has_input("bias")) sig.Addend("bias", {batch, m, n});
-  if (const std::string activation = op.Str("activation"); activation.empty() || activation == "none") {
+  if (const std::string activation = op.Str("activation");
+      activation.empty() || activation == "none") {
     sig.LinearIn({x});  // Separate groups: a product of two partial sums is wrong.
     sig.LinearIn({y});
   } else {
@@ -104,13 +107,17 @@ Signature RowDistances(const OpCall& op) {
 
 void AddMatmulRules(Registry& rules) {
   rules.Add("matmul matmul_v2",
-            "Tensor x, Tensor y, bool trans_x|transpose_x|trans_x=False, bool trans_y|transpose_y|trans_y=False", With(Matmul, 0, 0));
+            "Tensor x, Tensor y, bool trans_x|transpose_x|trans_x=False, bool "
+            "trans_y|transpose_y|trans_y=False",
+            With(Matmul, 0, 0));
   rules.Add("bmm", "Tensor x, Tensor y", With(Matmul, 3, 3));
   rules.Add("fused_gemm_epilogue",
-            "Tensor x, Tensor y, Tensor bias, bool trans_x=False, bool trans_y=False, str activation=none",
+            "Tensor x, Tensor y, Tensor bias, bool trans_x=False, bool trans_y=False, str "
+            "activation=none",
             With(Matmul, 0, 2));
   rules.Add("linear", "Tensor x, Tensor weight, Tensor? bias", Linear);
-  rules.Add("linear_v2", "Tensor input, Tensor weight, Tensor bias, bool transpose_weight=False", Linear);
+  rules.Add("linear_v2", "Tensor input, Tensor weight, Tensor bias, bool transpose_weight=False",
+            Linear);
 
   rules.Aten("matmul", "Tensor self, Tensor y|other", With(Matmul, 0, 0));
   rules.Aten("mm", "Tensor self, Tensor y|mat2", With(Matmul, 2, 2));
@@ -118,15 +125,20 @@ void AddMatmulRules(Registry& rules) {
   rules.Aten("mv", "Tensor self, Tensor y|vec", With(Matmul, 2, 1));
   rules.Aten("dot", "Tensor self, Tensor y|tensor", With(Matmul, 1, 1));
   const auto biased = [](std::string_view x, std::string_view y) {
-    return Cat("Tensor bias|self, Tensor x|", x, ", Tensor y|", y, ", Scalar beta=1, Scalar alpha=1");
+    return Cat("Tensor bias|self, Tensor x|", x, ", Tensor y|", y,
+               ", Scalar beta=1, Scalar alpha=1");
   };
   rules.Aten("addmm", biased("mat1", "mat2"), With(Matmul, 2, 2));
   rules.Aten("addmv", biased("mat", "vec"), With(Matmul, 2, 1));
   rules.Aten("baddbmm", biased("batch1", "batch2"), With(Matmul, 3, 3));
   rules.Aten("linear", "Tensor input, Tensor weight, Tensor? bias", Linear);
-  rules.Aten("_grouped_mm", "Tensor self, Tensor y|mat2, Tensor? offs, Tensor? bias, dtype? out_dtype", GroupedMatmul);
-  rules.Add("transformers.grouped_mm_fallback", "Tensor input, Tensor y|weight, Tensor offs", GroupedMatmul);
-  rules.Aten("cdist _cdist_forward", "Tensor x1, Tensor x2, float p=2, int? compute_mode", PairwiseDistance);
+  rules.Aten("_grouped_mm",
+             "Tensor self, Tensor y|mat2, Tensor? offs, Tensor? bias, dtype? out_dtype",
+             GroupedMatmul);
+  rules.Add("transformers.grouped_mm_fallback", "Tensor input, Tensor y|weight, Tensor offs",
+            GroupedMatmul);
+  rules.Aten("cdist _cdist_forward", "Tensor x1, Tensor x2, float p=2, int? compute_mode",
+             PairwiseDistance);
   rules.Aten("pdist _pdist_forward", "Tensor self, float p=2", RowDistances);
 }
 

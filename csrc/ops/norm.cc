@@ -41,13 +41,16 @@ Signature LayerNorm(const OpCall& op, bool centers, Extras extras) {
   const Factors axes = sig.Add("axis", kStat, x.shape().from(first));
   sig.Input(x, {rows, axes});
   for (const Operand& affine : op.inputs().subspan(1)) {
-    sig.Input(affine, affine.rank() == 1 ? Factors{sig.Product(axes)} : axes);  // Paddle's are flat.
+    sig.Input(affine,
+              affine.rank() == 1 ? Factors{sig.Product(axes)} : axes);  // Paddle's are flat.
   }
   sig.Output("out", {rows, axes}, x.dtype());
   const DType statistic = StatisticType(x.dtype());
-  const Factors per_row = op.schema().is_aten ? Factors{rows, sig.Whole(Shape(axes.size(), 1))} : rows;
+  const Factors per_row =
+      op.schema().is_aten ? Factors{rows, sig.Whole(Shape(axes.size(), 1))} : rows;
   if (extras != kNone && centers) sig.Output("mean", per_row, statistic);
-  if (extras != kNone) sig.Output(extras == kMeanAndVariance ? "variance" : "inverse_std", per_row, statistic);
+  if (extras != kNone)
+    sig.Output(extras == kMeanAndVariance ? "variance" : "inverse_std", per_row, statistic);
   if (centers) sig.AllReduce("each row's sum", axes, rows, kSum, statistic);
   sig.AllReduce("each row's sum of squares", axes, rows, kSum, statistic);
   sig.Kernel("normalize", axes, {centers, extras});
@@ -58,9 +61,11 @@ Signature LayerNormBackward(const OpCall& op) {
   const Operand& x = op.input("x", 1);
   const int first = FirstNormalizedDim(op, x);
   SignatureBuilder sig(op);
-  const Factors rows = sig.Add("batch", kReduce, x.shape().slice(0, first)), axes = sig.Whole(x.shape().from(first));
+  const Factors rows = sig.Add("batch", kReduce, x.shape().slice(0, first)),
+                axes = sig.Whole(x.shape().from(first));
   for (const char* name : {"grad_out", "x"}) sig.Input(name, {rows, axes});
-  for (const char* name : {"mean", "rstd"}) sig.Input(name, {rows, sig.Whole(Shape(axes.size(), 1))});
+  for (const char* name : {"mean", "rstd"})
+    sig.Input(name, {rows, sig.Whole(Shape(axes.size(), 1))});
   for (const char* name : {"weight", "bias"}) {
     if (op.has_input(name)) sig.Input(name, axes);
   }
@@ -74,7 +79,8 @@ Signature LayerNormBackward(const OpCall& op) {
 int ChannelDim(const OpCall& op, const Operand& x) {
   const std::string format = op.Str("data_format");
   if (!format.empty() && !format.starts_with("NC") && !format.ends_with("C")) {
-    Fail("data_format must have the channels second, as NCHW has, or last, as NHWC has; got ", Quote(format), ".");
+    Fail("data_format must have the channels second, as NCHW has, or last, as NHWC has; got ",
+         Quote(format), ".");
   }
   return format.empty() || format.starts_with("NC") ? 1 : x.rank() - 1;
 }
@@ -87,22 +93,26 @@ Signature BatchNorm(const OpCall& op, BatchExtras extras) {
   const Operand& x = op.input("x", 2);
   const int channel_dim = ChannelDim(op, x);
   const bool is_paddle = !op.schema().is_aten;
-  const bool trains = is_paddle ? !op.Bool("use_global_stats") && (!op.Bool("is_test") || op.Bool("trainable_statistics"))
+  const bool trains = is_paddle ? !op.Bool("use_global_stats") &&
+                                      (!op.Bool("is_test") || op.Bool("trainable_statistics"))
                                 : op.Bool("training");
   SignatureBuilder sig(op);
   const Factor channels = sig.Map("channels");
-  const Factors dims = sig.Add("axis", kStat, x.shape()).With(channel_dim, channels), axes = dims.Without(channel_dim);
+  const Factors dims = sig.Add("axis", kStat, x.shape()).With(channel_dim, channels),
+                axes = dims.Without(channel_dim);
   sig.Input(x, dims);
   for (const Operand& input : op.inputs().subspan(1)) sig.Input(input, {channels});
   sig.Output("out", dims, x.dtype());
 
   const DType statistic = StatisticType(x.dtype());
   const auto running = [&] {
-    for (const char* name : {"running_mean", "running_var"}) sig.Output(name, {channels}, op.input(name).dtype());
+    for (const char* name : {"running_mean", "running_var"})
+      sig.Output(name, {channels}, op.input(name).dtype());
   };
   if (extras == kRunningThenSaved) running();
   for (const char* name : {"saved_mean", "saved_inverse_std"}) {
-    if (extras != kResultOnly) trains ? sig.Output(name, {channels}, statistic) : sig.Placeholder(name, {0}, statistic);
+    if (extras != kResultOnly)
+      trains ? sig.Output(name, {channels}, statistic) : sig.Placeholder(name, {0}, statistic);
   }
   if (extras == kSavedThenRunning) running();
 
@@ -121,11 +131,18 @@ struct Grouped {
   Grouped(SignatureBuilder& sig, const OpCall& op, FactorKind batch_kind) {
     const Operand& x = op.input("x", 2);
     const int channel_dim = ChannelDim(op, x);
-    const int64_t size = x.size(channel_dim), count = op.has_attr("groups") ? IntAtLeast(op, "groups", 1) : size;
-    if (size > 0 && size % count != 0) Fail("the ", size, " channels are not divisible into ", count, " groups.");
+    const bool is_unsaid = !op.schema().is_aten && op.Int("groups") == -1;  // Keeps channels whole.
+    const int64_t size = x.size(channel_dim), count = is_unsaid ? 1
+                                                      : op.has_attr("groups")
+                                                          ? IntAtLeast(op, "groups", 1)
+                                                          : size;
+    if (size > 0 && size % count != 0)
+      Fail("the ", size, " channels are not divisible into ", count, " groups.");
     batch = sig.Add("batch", batch_kind, x.size(0));
-    groups = sig.Map("groups", count);
-    channels = count == size ? groups : sig.Product({groups, sig.Whole(size < 0 ? size : size / count)});
+    groups = is_unsaid ? sig.Whole(kUnknownSize) : sig.Map("groups", count);
+    channels = is_unsaid       ? sig.Whole(size)
+               : count == size ? groups
+                               : sig.Product({groups, sig.Whole(size < 0 ? size : size / count)});
     dims = sig.Whole(x.shape()).With(0, batch).With(channel_dim, channels);
     sig.Input(x, dims);
     sig.Bind("groups", [factor = groups](const Shard& shard) { return shard.size(factor); });
@@ -141,12 +158,14 @@ struct Grouped {
 // Group norm, or, with no `groups`, instance norm.
 Signature GroupNorm(const OpCall& op, bool gives_statistics) {
   SignatureBuilder sig(op);
-  const Grouped x(sig, op, op.has_input("running_mean") && op.Bool("use_input_stats") ? kWhole : kMap);
+  const Grouped x(sig, op,
+                  op.has_input("running_mean") && op.Bool("use_input_stats") ? kWhole : kMap);
   for (const Operand& affine : op.inputs().subspan(1)) sig.Input(affine, {x.channels});
   sig.Output("out", x.dims, op.input("x").dtype());
   const Factors per_group = op.has_attr("groups") ? Factors{x.batch, x.groups} : Factors();
   for (const char* name : {"mean", "variance"}) {
-    if (gives_statistics) sig.Output(name, per_group.empty() ? Factors{sig.Product({x.batch, x.groups})} : per_group);
+    if (gives_statistics)
+      sig.Output(name, per_group.empty() ? Factors{sig.Product({x.batch, x.groups})} : per_group);
   }
   return sig.Build();
 }
@@ -170,43 +189,59 @@ void AddNormRules(Registry& rules) {
   rules.Add("softmax", "Tensor x, int dim|axis=-1", With(Softmax, false));
   rules.Add("log_softmax", "Tensor x, int dim|axis=-1", With(Softmax, true));
   const std::string affine = "Tensor x, Tensor? weight|scale, Tensor? bias, float eps|epsilon=1e-5";
-  rules.Add("layer_norm", affine + ", int begin_norm_axis=-1", With(LayerNorm, true, kMeanAndVariance));
-  rules.Add("fused_rms_norm", "Tensor x, Tensor? weight|scale, float eps|epsilon=1e-6", With(LayerNorm, false, kInverseStd));
+  rules.Add("layer_norm", affine + ", int begin_norm_axis=-1",
+            With(LayerNorm, true, kMeanAndVariance));
+  rules.Add("fused_rms_norm", "Tensor x, Tensor? weight|scale, float eps|epsilon=1e-6",
+            With(LayerNorm, false, kInverseStd));
   rules.Add("group_norm", affine + ", int groups=-1, str data_format=NCHW", With(GroupNorm, true));
   rules.Add("instance_norm", affine, With(GroupNorm, true));
-  rules.Add("batch_norm",
-            "Tensor x, Tensor running_mean|mean, Tensor running_var|variance, Tensor? weight|scale, Tensor? bias, "
-            "bool is_test=False, float momentum=9e-1, float eps|epsilon=1e-5, str data_format=NCHW, "
-            "bool use_global_stats=False, bool trainable_statistics=False",
-            With(BatchNorm, kRunningThenSaved));
+  rules.Add(
+      "batch_norm",
+      "Tensor x, Tensor running_mean|mean, Tensor running_var|variance, Tensor? weight|scale, "
+      "Tensor? bias, "
+      "bool is_test=False, float momentum=9e-1, float eps|epsilon=1e-5, str data_format=NCHW, "
+      "bool use_global_stats=False, bool trainable_statistics=False",
+      With(BatchNorm, kRunningThenSaved));
 
   rules.Aten("softmax", "Tensor self, int dim, dtype? dtype", With(Softmax, false));
   rules.Aten("log_softmax", "Tensor self, int dim, dtype? dtype", With(Softmax, true));
   rules.Aten("_softmax", "Tensor self, int dim, bool half_to_float", With(Softmax, false));
   rules.Aten("_log_softmax", "Tensor self, int dim, bool half_to_float", With(Softmax, true));
   const std::string layer = "Tensor input, int[] normalized_shape, Tensor? weight, ";
-  rules.Aten("layer_norm", layer + "Tensor? bias, float eps=1e-5, bool cudnn_enable=True", With(LayerNorm, true, kNone));
-  rules.Aten("native_layer_norm", layer + "Tensor? bias, float eps", With(LayerNorm, true, kMeanAndInverseStd));
+  rules.Aten("layer_norm", layer + "Tensor? bias, float eps=1e-5, bool cudnn_enable=True",
+             With(LayerNorm, true, kNone));
+  rules.Aten("native_layer_norm", layer + "Tensor? bias, float eps",
+             With(LayerNorm, true, kMeanAndInverseStd));
   rules.Aten("rms_norm", layer + "float? eps", With(LayerNorm, false, kNone));
   rules.Aten("native_layer_norm_backward",
-             "Tensor grad_out, Tensor input, int[] normalized_shape, Tensor mean, Tensor rstd, Tensor? weight, "
-             "Tensor? bias, int[] output_mask", LayerNormBackward);
+             "Tensor grad_out, Tensor input, int[] normalized_shape, Tensor mean, Tensor rstd, "
+             "Tensor? weight, "
+             "Tensor? bias, int[] output_mask",
+             LayerNormBackward);
 
   const std::string scaled = "Tensor input, Tensor? weight, Tensor? bias, ";
-  const std::string tracked = scaled + "Tensor? running_mean, Tensor? running_var, ", rates = "float momentum, float eps";
-  rules.Aten("batch_norm", tracked + "bool training, " + rates + ", bool cudnn_enabled", With(BatchNorm, kResultOnly));
-  rules.Aten("native_batch_norm _native_batch_norm_legit", tracked + "bool training, " + rates, With(BatchNorm, kSaved));
-  rules.Aten("_native_batch_norm_legit", scaled + "bool training, " + rates, With(BatchNorm, kSaved));
+  const std::string tracked = scaled + "Tensor? running_mean, Tensor? running_var, ",
+                    rates = "float momentum, float eps";
+  rules.Aten("batch_norm", tracked + "bool training, " + rates + ", bool cudnn_enabled",
+             With(BatchNorm, kResultOnly));
+  rules.Aten("native_batch_norm _native_batch_norm_legit", tracked + "bool training, " + rates,
+             With(BatchNorm, kSaved));
+  rules.Aten("_native_batch_norm_legit", scaled + "bool training, " + rates,
+             With(BatchNorm, kSaved));
   rules.Aten("_native_batch_norm_legit_no_training", tracked + rates, With(BatchNorm, kSaved));
-  rules.Aten("_native_batch_norm_legit_functional", tracked + "bool training, " + rates, With(BatchNorm, kSavedThenRunning));
-  rules.Aten("instance_norm", tracked + "bool use_input_stats, " + rates + ", bool cudnn_enabled", With(GroupNorm, false));
+  rules.Aten("_native_batch_norm_legit_functional", tracked + "bool training, " + rates,
+             With(BatchNorm, kSavedThenRunning));
+  rules.Aten("instance_norm", tracked + "bool use_input_stats, " + rates + ", bool cudnn_enabled",
+             With(GroupNorm, false));
   rules.Aten("group_norm",
-             "Tensor input, int groups|num_groups, Tensor? weight, Tensor? bias, float eps=1e-5, bool cudnn_enabled=True",
+             "Tensor input, int groups|num_groups, Tensor? weight, Tensor? bias, float eps=1e-5, "
+             "bool cudnn_enabled=True",
              With(GroupNorm, false));
   const std::string sizes = "int N, int C, int HxW, int groups|group, ";
   rules.Aten("native_group_norm", scaled + sizes + "float eps", With(GroupNorm, true));
   rules.Aten("native_group_norm_backward",
-             "Tensor grad_out, Tensor input, Tensor mean, Tensor rstd, Tensor? weight, " + sizes + "int[] output_mask",
+             "Tensor grad_out, Tensor input, Tensor mean, Tensor rstd, Tensor? weight, " + sizes +
+                 "int[] output_mask",
              GroupNormBackward);
 }
 

@@ -54,7 +54,8 @@ Signature Pointwise(const OpCall& op, Result result, Linear linear) {
     const bool is_cast = ResultOf(op, result) != op.inputs()[0].dtype();
     LinearInAll(sig, op, is_cast ? kSum : ReduceOps::Any());
   }
-  if (linear == kLargest || linear == kSmallest) LinearInAll(sig, op, linear == kLargest ? kMax : kMin);
+  if (linear == kLargest || linear == kSmallest)
+    LinearInAll(sig, op, linear == kLargest ? kMax : kMin);
   return sig.Build();
 }
 
@@ -140,35 +141,43 @@ Registry::Describe Marked(Registry::Describe describe, bool Signature::* flag) {
   return [=](const OpCall& op) {
     Signature sig = describe(op);
     sig.*flag = true;
-    if (sig.is_in_place && !(op.has_input("x") && ShapesAgree(sig.inputs[0].type.shape, sig.outputs[0].type.shape))) {
-      Fail("an in-place op's first operand must be a tensor of the result's shape, ", sig.outputs[0].type.shape, ".");
+    if (sig.is_in_place &&
+        !(op.has_input("x") && ShapesAgree(sig.inputs[0].type.shape, sig.outputs[0].type.shape))) {
+      Fail("an in-place op's first operand must be a tensor of the result's shape, ",
+           sig.outputs[0].type.shape, ".");
     }
     if (sig.is_in_place) sig.outputs[0].type.dtype = sig.inputs[0].type.dtype;
     return sig;
   };
 }
 
-Registry::Describe Random(Registry::Describe describe) { return Marked(std::move(describe), &Signature::is_random); }
+Registry::Describe Random(Registry::Describe describe) {
+  return Marked(std::move(describe), &Signature::is_random);
+}
 
 class Table {
  public:
   explicit Table(Registry& rules) : rules_(rules) {}
 
-  void Paddle(std::string_view names, std::string_view schema, Result result = kSame, Linear linear = kNever) {
+  void Paddle(std::string_view names, std::string_view schema, Result result = kSame,
+              Linear linear = kNever) {
     rules_.Add(names, schema, With(Pointwise, result, linear));
   }
   // For ATen ops that have no in-place form.
-  void Pure(std::string_view names, std::string_view schema, Result result = kSame, Linear linear = kNever) {
+  void Pure(std::string_view names, std::string_view schema, Result result = kSame,
+            Linear linear = kNever) {
     rules_.Aten(names, schema, With(Pointwise, result, linear));
   }
-  void Aten(std::string_view names, std::string_view schema, Result result = kSame, Linear linear = kNever) {
+  void Aten(std::string_view names, std::string_view schema, Result result = kSame,
+            Linear linear = kNever) {
     Aten(names, schema, With(Pointwise, result, linear));
   }
   // Adds `name` and its in-place form: `name_`, or `__iname__` for `__name__`.
   void Aten(std::string_view names, std::string_view schema, const Registry::Describe& describe) {
     rules_.Aten(names, schema, describe);
     std::vector<std::string> in_place = Split(names, ' ');
-    for (std::string& name : in_place) name = name.starts_with("__") ? Cat("__i", name.substr(2)) : name + "_";
+    for (std::string& name : in_place)
+      name = name.starts_with("__") ? Cat("__i", name.substr(2)) : name + "_";
     rules_.Aten(Join(in_place, " "), schema, Marked(describe, &Signature::is_in_place));
   }
 
@@ -180,15 +189,19 @@ void AddPaddleNames(Registry& rules) {
   Table table(rules);
   constexpr std::string_view kUnary = "Tensor x", kBinary = "Operand x, Operand y";
   table.Paddle("ceil floor relu relu6 sign square trunc bitwise_not elementwise_unary", kUnary);
-  table.Paddle("acos acosh asin asinh atan atanh cos cosh digamma erf erfinv exp expm1 hardswish lgamma log log10 "
-               "log1p log2 logsigmoid reciprocal rsqrt sigmoid silu sin sinh softsign sqrt swish tan tanh tanh_shrink",
-               kUnary, kFloat);
+  table.Paddle(
+      "acos acosh asin asinh atan atanh cos cosh digamma erf erfinv exp expm1 hardswish lgamma log "
+      "log10 "
+      "log1p log2 logsigmoid reciprocal rsqrt sigmoid silu sin sinh softsign sqrt swish tan tanh "
+      "tanh_shrink",
+      kUnary, kFloat);
   table.Paddle("abs", kUnary, kReal);
   table.Paddle("logical_not", kUnary, kBool);
   table.Paddle("conj", kUnary, kSame, kLeading);
   table.Paddle("assign", kUnary, kSame, kCopies);
   table.Paddle("cast", "Tensor x, dtype dtype", kFirst, kCopies);
-  table.Paddle("scale", "Tensor x, Scalar scale=1, Scalar bias=0, bool bias_after_scale=True", kSame, kLeading);
+  table.Paddle("scale", "Tensor x, Scalar scale=1, Scalar bias=0, bool bias_after_scale=True",
+               kSame, kLeading);
   table.Paddle("celu elu", "Tensor x, float alpha=1");
   table.Paddle("clip", "Tensor x, Scalar? min, Scalar? max");
   table.Paddle("gelu", "Tensor x, bool approximate=False");
@@ -199,7 +212,7 @@ void AddPaddleNames(Registry& rules) {
   table.Paddle("logit", "Tensor x, float eps=1e-6");
   table.Paddle("mish", "Tensor x, float lambda=20");
   table.Paddle("round", "Tensor x, int decimals=0");
-  table.Paddle("selu", "Tensor x, float? scale, float? alpha");
+  table.Paddle("selu", "Tensor x, float? alpha, float? scale");
   table.Paddle("softplus", "Tensor x, float beta=1, float threshold=20");
   table.Paddle("stanh", "Tensor x, float scale_a=67e-2, float scale_b=17159e-4");
   table.Paddle("thresholded_relu", "Tensor x, float threshold=1, float value=0");
@@ -211,32 +224,55 @@ void AddPaddleNames(Registry& rules) {
   table.Paddle("divide elementwise_div", kBinary, kFloat, kLeading);
   table.Paddle("maximum", kBinary, kSame, kLargest);
   table.Paddle("minimum", kBinary, kSame, kSmallest);
-  table.Paddle("bitwise_and bitwise_or bitwise_xor elementwise_binary elementwise_pow floor_divide fmax fmin "
-               "heaviside remainder trunc_divide", kBinary);
-  table.Paddle("equal not_equal greater_than greater_equal less_than less_equal logical_and logical_or logical_xor", kBinary, kBool);
+  table.Paddle(
+      "bitwise_and bitwise_or bitwise_xor elementwise_binary elementwise_pow floor_divide fmax "
+      "fmin "
+      "heaviside remainder trunc_divide",
+      kBinary);
+  table.Paddle(
+      "equal not_equal greater_than greater_equal less_than less_equal logical_and logical_or "
+      "logical_xor",
+      kBinary, kBool);
   rules.Add("where", "Tensor condition, Operand x, Operand y", Select);
   rules.Add("fill", "Tensor x, Scalar value=0", Overwrite);
   rules.Add("swiglu", "Tensor x, Tensor? y", Gated);
   rules.Add("label_smooth", "Tensor x|label, Tensor? prior_dist, float epsilon=0", SmoothLabels);
 
-  const std::string dropout = "Tensor? seed_tensor, Scalar p=5e-1, bool is_test=False, str mode=upscale_in_train, int seed=0, bool fix_seed=False";
+  const std::string dropout =
+      "Tensor? seed_tensor, Scalar p=5e-1, bool is_test=False, str mode=upscale_in_train, int "
+      "seed=0, bool fix_seed=False";
   rules.Add("bernoulli poisson", kUnary, Random(With(Pointwise, kSame, kNever)));
   rules.Add("dropout", "Tensor x, " + dropout, With(WithSecondOutput, "mask", DType::kU8, true));
-  rules.Add("fused_dropout_add", "Tensor x, Tensor y, " + dropout, With(WithSecondOutput, "seed_offset", DType::kI64, true));
+  rules.Add("fused_dropout_add", "Tensor x, Tensor y, " + dropout,
+            With(WithSecondOutput, "seed_offset", DType::kI64, true));
 }
 
 void AddAtenUnary(Registry& rules) {
   Table table(rules);
   constexpr std::string_view kUnary = "Tensor self";
-  table.Aten("bitwise_not ceil floor frac hardsigmoid hardswish mish relu relu6 selu sgn sign silu square trunc", kUnary);
-  table.Aten("acos acosh asin asinh atan atanh cos cosh digamma erf erfc erfinv exp exp2 expm1 i0 lgamma log log10 "
-             "log1p log2 reciprocal rsqrt sigmoid sin sinc sinh sqrt tan tanh", kUnary, kFloat);
-  table.Pure("log_sigmoid special_airy_ai special_bessel_j0 special_bessel_j1 special_bessel_y0 special_bessel_y1 "
-             "special_entr special_erfcx special_i0e special_i1 special_i1e special_log_ndtr special_modified_bessel_i0 "
-             "special_modified_bessel_i1 special_modified_bessel_k0 special_modified_bessel_k1 special_ndtr special_ndtri "
-             "special_scaled_modified_bessel_k0 special_scaled_modified_bessel_k1 special_spherical_bessel_j0", kUnary, kFloat);
+  table.Aten(
+      "bitwise_not ceil floor frac hardsigmoid hardswish mish relu relu6 selu sgn sign silu square "
+      "trunc",
+      kUnary);
+  table.Aten(
+      "acos acosh asin asinh atan atanh cos cosh digamma erf erfc erfinv exp exp2 expm1 i0 lgamma "
+      "log log10 "
+      "log1p log2 reciprocal rsqrt sigmoid sin sinc sinh sqrt tan tanh",
+      kUnary, kFloat);
+  table.Pure(
+      "log_sigmoid special_airy_ai special_bessel_j0 special_bessel_j1 special_bessel_y0 "
+      "special_bessel_y1 "
+      "special_entr special_erfcx special_i0e special_i1 special_i1e special_log_ndtr "
+      "special_modified_bessel_i0 "
+      "special_modified_bessel_i1 special_modified_bessel_k0 special_modified_bessel_k1 "
+      "special_ndtr special_ndtri "
+      "special_scaled_modified_bessel_k0 special_scaled_modified_bessel_k1 "
+      "special_spherical_bessel_j0",
+      kUnary, kFloat);
   table.Aten("abs", kUnary, kReal);
-  rules.Aten("angle", kUnary, [](const OpCall& op) { return Pointwise(op, IsExact(op.input("x").dtype()) ? kFloat : kReal, kNever); });
+  rules.Aten("angle", kUnary, [](const OpCall& op) {
+    return Pointwise(op, IsExact(op.input("x").dtype()) ? kFloat : kReal, kNever);
+  });
   table.Aten("logical_not", kUnary, kBool);
   table.Pure("isfinite isinf isnan isneginf isposinf signbit", kUnary, kBool);
   table.Aten("neg conj_physical", kUnary, kSame, kLeading);
@@ -256,7 +292,8 @@ void AddAtenUnary(Registry& rules) {
   table.Aten("mvlgamma", "Tensor self, int p", kFloat);
   table.Aten("nan_to_num", "Tensor self, float? nan, float? posinf, float? neginf");
   table.Pure("polygamma", "int n, Tensor self", kFloat);
-  rules.Aten("polygamma_", "Tensor self, int n", Marked(With(Pointwise, kFloat, kNever), &Signature::is_in_place));
+  rules.Aten("polygamma_", "Tensor self, int n",
+             Marked(With(Pointwise, kFloat, kNever), &Signature::is_in_place));
   table.Aten("round", "Tensor self, int decimals=0");
   table.Pure("softplus", "Tensor self, Scalar beta=1, Scalar threshold=20");
   table.Aten("threshold", "Tensor self, Scalar threshold, Scalar value");
@@ -278,7 +315,8 @@ void AddAtenUnary(Registry& rules) {
   rules.Aten("poisson", kUnary, random);
   table.Aten("dropout", "Tensor input, float p, bool train", random);
   table.Aten("rrelu", "Tensor self, Scalar? lower, Scalar? upper, bool training=False", random);
-  rules.Aten("native_dropout", "Tensor input, float p, bool? train", With(WithSecondOutput, "mask", DType::kBool, true));
+  rules.Aten("native_dropout", "Tensor input, float p, bool? train",
+             With(WithSecondOutput, "mask", DType::kBool, true));
 }
 
 void AddAtenWithOperands(Registry& rules) {
@@ -287,16 +325,22 @@ void AddAtenWithOperands(Registry& rules) {
   table.Aten("add sub", "Operand self, Operand other, Scalar alpha=1", kSame, kTogether);
   table.Pure("rsub", "Operand self, Operand other, Scalar alpha=1", kSame, kTogether);
   table.Aten("mul", kBinary, kSame, kAlone);
-  table.Aten("div true_divide", "Operand self, Operand other, str? rounding_mode", kFloat, kLeading);
+  table.Aten("div true_divide", "Operand self, Operand other, str? rounding_mode", kFloat,
+             kLeading);
   table.Pure("maximum max", "Tensor self, Tensor other", kSame, kLargest);
   table.Pure("minimum min", "Tensor self, Tensor other", kSame, kSmallest);
-  table.Aten("bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift __and__ __or__ __xor__ "
-             "__lshift__ __rshift__ floor_divide fmod remainder gcd lcm hypot nextafter igamma igammac", kBinary);
+  table.Aten(
+      "bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift __and__ __or__ "
+      "__xor__ "
+      "__lshift__ __rshift__ floor_divide fmod remainder gcd lcm hypot nextafter igamma igammac",
+      kBinary);
   table.Pure("fmax fmin logaddexp logaddexp2", kBinary);
   table.Aten("atan2 copysign ldexp xlogy", kBinary, kFloat);
   table.Pure("special_xlog1py special_zeta", kBinary, kFloat);
   table.Aten("eq ne ge gt le lt logical_and logical_or logical_xor", kBinary, kBool);
-  table.Pure("isclose", "Tensor self, Tensor other, float rtol=1e-5, float atol=1e-8, bool equal_nan=False", kBool);
+  table.Pure("isclose",
+             "Tensor self, Tensor other, float rtol=1e-5, float atol=1e-8, bool equal_nan=False",
+             kBool);
   table.Aten("heaviside", "Tensor self, Tensor values");
   table.Aten("pow", "Operand self, Operand exponent");
   table.Aten("float_power", "Operand self, Operand exponent", [](const OpCall& op) {
@@ -305,10 +349,14 @@ void AddAtenWithOperands(Registry& rules) {
     return sig;
   });
   for (const char* kind : {"t", "u", "v", "w"}) {
-    table.Pure(Cat("special_chebyshev_polynomial_", kind, " special_shifted_chebyshev_polynomial_", kind), "Operand x, Operand n", kFloat);
+    table.Pure(
+        Cat("special_chebyshev_polynomial_", kind, " special_shifted_chebyshev_polynomial_", kind),
+        "Operand x, Operand n", kFloat);
   }
-  table.Pure("special_hermite_polynomial_h special_hermite_polynomial_he special_laguerre_polynomial_l "
-             "special_legendre_polynomial_p", "Operand x, Operand n", kFloat);
+  table.Pure(
+      "special_hermite_polynomial_h special_hermite_polynomial_he special_laguerre_polynomial_l "
+      "special_legendre_polynomial_p",
+      "Operand x, Operand n", kFloat);
 
   table.Aten("clamp clip", "Tensor self, Operand? min, Operand? max");
   table.Aten("clamp_min", "Tensor self, Operand min");

@@ -25,13 +25,15 @@ Signature Resample(const OpCall& op, const Shape& sizes, Method method) {
 
 // The number of windows along each of the last dims of `shape`.
 Shape CountWindows(const OpCall& op, const Shape& shape, int count) {
-  const Ints window = PerDim(op, "kernel_size", count, 1, 1), padding = PerDim(op, "padding", count, 0, 0);
+  const Ints window = PerDim(op, "kernel_size", count, 1, 1),
+             padding = PerDim(op, "padding", count, 0, 0);
   const Ints stride = op.IntList("stride").empty() ? window : PerDim(op, "stride", count, 1, 1);
   const Ints dilation = PerDim(op, "dilation", count, 1, 1);
   Shape sizes = shape.from(shape.size() - count);
   for (int i = 0; i < count; ++i) {
     if (sizes[i] < 0) continue;
-    const int64_t room = sizes[i] + 2 * padding[i] - dilation[i] * (window[i] - 1) - 1 + (op.Bool("ceil_mode") ? stride[i] - 1 : 0);
+    const int64_t room = sizes[i] + 2 * padding[i] - dilation[i] * (window[i] - 1) - 1 +
+                         (op.Bool("ceil_mode") ? stride[i] - 1 : 0);
     if (room < 0) Fail("a window of ", window[i], " does not fit a dim of size ", sizes[i], ".");
     const int64_t last = room / stride[i];
     // The last window must start inside the image or its left padding.
@@ -45,7 +47,8 @@ Signature Pool(const OpCall& op, int count, Method method) {
 }
 
 Signature Resize(const OpCall& op, int count, Method method) {
-  if (op.has_attr("output_size")) return Resample(op, PerDim(op, "output_size", count, 1, 0), method);
+  if (op.has_attr("output_size"))
+    return Resample(op, PerDim(op, "output_size", count, 1, 0), method);
   const Operand& x = op.input("x", count + 1);
   const Floats scales = op.Get<Floats>("scale_factors");
   if (std::ssize(scales) != count) Fail("give output_size, or ", count, " scale_factors.");
@@ -53,7 +56,8 @@ Signature Resize(const OpCall& op, int count, Method method) {
   for (int i = 0; i < count; ++i) {
     if (sizes[i] < 0) continue;
     const double size = std::floor(static_cast<double>(sizes[i]) * scales[i]);
-    if (!(size >= 0 && size <= static_cast<double>(kMaxElements))) Fail("scale_factors gives no valid size.");
+    if (!(size >= 0 && size <= static_cast<double>(kMaxElements)))
+      Fail("scale_factors gives no valid size.");
     sizes[i] = static_cast<int64_t>(size);
   }
   return Resample(op, sizes, method);
@@ -64,7 +68,8 @@ Signature PoolBackward(const OpCall& op, int count) {
   SignatureBuilder sig(op);
   const Factors planes = sig.Map("d", x.shape().drop_back(count));
   for (const Operand& input : op.inputs()) {
-    sig.Input(input, {planes, sig.Whole(input.shape().from(std::min(input.rank(), planes.size())))});
+    sig.Input(input,
+              {planes, sig.Whole(input.shape().from(std::min(input.rank(), planes.size())))});
   }
   sig.Output("grad_input", {planes, sig.Whole(x.shape().from(planes.size()))}, x.dtype());
   sig.LinearIn({"grad_output"});
@@ -92,7 +97,8 @@ Signature Columns(const OpCall& op, bool folds) {
   const Factors batch = sig.Map("batch", x.shape().drop_back(3 - folds));
   const Factor channels = sig.Map("channels");
   const Factors images = {batch, channels, sig.Whole(image)};
-  const Factors columns = {batch, sig.Product({channels, sig.Whole(PerDim(op, "kernel_size", 2, 1, 1))}),
+  const Factors columns = {batch,
+                           sig.Product({channels, sig.Whole(PerDim(op, "kernel_size", 2, 1, 1))}),
                            sig.Whole(NumElements(CountWindows(op, image, 2)))};
   sig.Input(x, folds ? columns : images);
   sig.Output("out", folds ? images : columns);
@@ -104,8 +110,10 @@ Signature Columns(const OpCall& op, bool folds) {
 
 void AddPoolingRules(Registry& rules) {
   const std::string window = "Tensor self, int[] kernel_size, int[] stride=[], int[] padding=[0], ";
-  const std::string average = window + "bool ceil_mode=False, bool count_include_pad=True, int? divisor_override";
-  const std::string largest = window + "int[] dilation=[1], bool ceil_mode=False", sized = "Tensor self, int[] output_size";
+  const std::string average =
+      window + "bool ceil_mode=False, bool count_include_pad=True, int? divisor_override";
+  const std::string largest = window + "int[] dilation=[1], bool ceil_mode=False",
+                    sized = "Tensor self, int[] output_size";
   for (const int n : {1, 2, 3}) {
     rules.Aten(Cat("avg_pool", n, "d"), average, With(Pool, n, kLinear));
     rules.Aten(Cat("max_pool", n, "d"), largest, With(Pool, n, kLargest));
@@ -113,18 +121,25 @@ void AddPoolingRules(Registry& rules) {
     rules.Aten(Cat("adaptive_avg_pool", n, "d"), sized, With(Resize, n, kLinear));
     if (n > 1) rules.Aten(Cat("_adaptive_avg_pool", n, "d"), sized, With(Resize, n, kLinear));
     rules.Aten(Cat("adaptive_max_pool", n, "d"), sized, With(Resize, n, kLargestWithIndices));
-    rules.Aten(Cat("upsample_nearest", n, "d"), "Tensor input, int[]? output_size, float[]? scale_factors", With(Resize, n, kLinear));
+    rules.Aten(Cat("upsample_nearest", n, "d"),
+               "Tensor input, int[]? output_size, float[]? scale_factors",
+               With(Resize, n, kLinear));
   }
-  const std::string aligned = "Tensor input, int[]? output_size, bool align_corners, float[]? scale_factors";
+  const std::string aligned =
+      "Tensor input, int[]? output_size, bool align_corners, float[]? scale_factors";
   rules.Aten("upsample_linear1d", aligned, With(Resize, 1, kLinear));
   rules.Aten("upsample_bilinear2d upsample_bicubic2d", aligned, With(Resize, 2, kLinear));
   rules.Aten("upsample_trilinear3d", aligned, With(Resize, 3, kLinear));
 
   rules.Aten("avg_pool2d_backward", "Tensor grad_output, " + average, With(PoolBackward, 2));
-  rules.Aten("max_pool2d_with_indices_backward", "Tensor grad_output, " + largest + ", Tensor indices", With(PoolBackward, 2));
-  rules.Aten("_adaptive_avg_pool2d_backward", "Tensor grad_output, Tensor self", With(PoolBackward, 2));
-  rules.Aten("grid_sampler grid_sampler_2d grid_sampler_3d",
-             "Tensor input, Tensor grid, int interpolation_mode, int padding_mode, bool align_corners", GridSample);
+  rules.Aten("max_pool2d_with_indices_backward",
+             "Tensor grad_output, " + largest + ", Tensor indices", With(PoolBackward, 2));
+  rules.Aten("_adaptive_avg_pool2d_backward", "Tensor grad_output, Tensor self",
+             With(PoolBackward, 2));
+  rules.Aten(
+      "grid_sampler grid_sampler_2d grid_sampler_3d",
+      "Tensor input, Tensor grid, int interpolation_mode, int padding_mode, bool align_corners",
+      GridSample);
   const std::string patches = "int[] kernel_size, int[] dilation, int[] padding, int[] stride";
   rules.Aten("im2col", "Tensor self, " + patches, With(Columns, false));
   rules.Aten("col2im", "Tensor self, int[] output_size, " + patches, With(Columns, true));

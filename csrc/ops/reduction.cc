@@ -15,7 +15,8 @@ Ints ReducedDims(const OpCall& op, int rank) {
 struct Reducing {
   Reducing(const OpCall& op, FactorKind kind, ReduceOp reduce_op = kSum)
       : Reducing(op, ReducedDims(op, op.input("x").rank()), kind, reduce_op) {}
-  Reducing(const OpCall& op, const Ints& dims, FactorKind kind, ReduceOp reduce_op) : sig(op), dtype(op.input("x").dtype()) {
+  Reducing(const OpCall& op, const Ints& dims, FactorKind kind, ReduceOp reduce_op)
+      : sig(op), dtype(op.input("x").dtype()) {
     const Factors all = Along(sig, op.input("x").shape(), dims, "axis", kind, reduce_op);
     sig.Input("x", all);
     axes = Pick(all, dims);
@@ -125,7 +126,7 @@ Signature AllEqual(const OpCall& op) {
 }  // namespace
 
 void AddReductionRules(Registry& rules) {
-  const std::string axes = "Tensor x, int[]? dim|axis, bool keepdim|keep_dim=False";
+  const std::string axes = "Tensor x, int[]? dim|axis, bool keepdim|keepdims|keep_dim=False";
   rules.Add("sum reduce_sum", axes + ", dtype? dtype", With(Reduce, kSum, true));
   rules.Add("max amax reduce_max", axes, With(Reduce, kMax, true));
   rules.Add("min amin", axes, With(Reduce, kMin, true));
@@ -136,14 +137,19 @@ void AddReductionRules(Registry& rules) {
   rules.Add("mean_all", "Tensor x", Mean);
   rules.Add("logsumexp", axes + ", bool reduce_all=False", LogSumExp);
   rules.Add("frobenius_norm", axes + ", bool reduce_all=False", VectorNorm);
-  rules.Add("p_norm",
-            "Tensor x, float ord|porder=2, int dim|axis=-1, float epsilon=1e-12, bool keepdim=False, "
-            "bool reduce_all|asvector=False", VectorNorm);
+  rules.Add(
+      "p_norm",
+      "Tensor x, float ord|porder=2, int dim|axis=-1, float epsilon=1e-12, bool keepdim=False, "
+      "bool reduce_all|asvector=False",
+      VectorNorm);
   rules.Add("squared_l2_norm", "Tensor x", SquaredNorm);
   rules.Add("argmax argmin",
-            "Tensor x, int? dim|axis, bool keepdim|keepdims=False, bool reduce_all|flatten=False, dtype? dtype", With(Locate, false));
+            "Tensor x, int? dim|axis, bool keepdim|keepdims=False, bool reduce_all|flatten=False, "
+            "dtype? dtype",
+            With(Locate, false));
 
-  const std::string dims = "Tensor self, int[]? dim, bool keepdim=False", typed = dims + ", dtype? dtype";
+  const std::string dims = "Tensor self, int[]? dim, bool keepdim=False",
+                    typed = dims + ", dtype? dtype";
   rules.Aten("sum", typed, With(Reduce, kSum, true));
   rules.Aten("nansum", typed, With(Reduce, kSum, false));
   rules.Aten("prod", typed, With(Reduce, kProd, true));
@@ -158,8 +164,10 @@ void AddReductionRules(Registry& rules) {
   rules.Aten("count_nonzero", "Tensor self, int[]? dim", CountNonzero);
   rules.Aten("mean", typed, Mean);
   rules.Aten("logsumexp", dims, LogSumExp);
-  rules.Aten("linalg_vector_norm", "Tensor self, Scalar ord=2, int[]? dim, bool keepdim=False, dtype? dtype", VectorNorm);
-  for (const char* schema : {"Tensor self, bool unbiased=True", "Tensor self, int[]? dim, bool unbiased=True, bool keepdim=False",
+  rules.Aten("linalg_vector_norm",
+             "Tensor self, Scalar ord=2, int[]? dim, bool keepdim=False, dtype? dtype", VectorNorm);
+  for (const char* schema : {"Tensor self, bool unbiased=True",
+                             "Tensor self, int[]? dim, bool unbiased=True, bool keepdim=False",
                              "Tensor self, int[]? dim, Scalar? correction, bool keepdim=False"}) {
     rules.Aten("var", schema, With(Variance, false, false));
     rules.Aten("std", schema, With(Variance, true, false));

@@ -22,7 +22,9 @@ Signature Replicated(const OpCall& op) {
   return sig.Build();
 }
 
-Signature Nonzero(const OpCall& op) { return Whole(op, {kUnknownSize, op.input("x").rank()}, DType::kI64); }
+Signature Nonzero(const OpCall& op) {
+  return Whole(op, {kUnknownSize, op.input("x").rank()}, DType::kI64);
+}
 
 Signature Resized(const OpCall& op) { return Whole(op, op.IntList("size"), op.input("x").dtype()); }
 
@@ -34,7 +36,8 @@ Signature Permutation(const OpCall& op) {
 
 // Which element of `source` goes where depends on the whole mask before it.
 Signature MaskedScatter(const OpCall& op) {
-  return Whole(op, Broadcast(op.input("x").shape(), op.input("mask").shape()), op.input("x").dtype());
+  return Whole(op, Broadcast(op.input("x").shape(), op.input("mask").shape()),
+               op.input("x").dtype());
 }
 
 }  // namespace

@@ -22,7 +22,8 @@ class Regrouping {
       const auto [i_end, j_end] = EndOfGroup(i, j);
       int i_back = i_end - 1, j_back = j_end - 1;
       Peel(i_back, j_back, i - 1, j - 1, -1);
-      if (i_back == i && j_back == j && from_.rest[i] < 0 && to_.rest[j] < 0) Share(i, j, kUnknownSize, +1);
+      if (i_back == i && j_back == j && from_.rest[i] < 0 && to_.rest[j] < 0)
+        Share(i, j, kUnknownSize, +1);
       i = i_end;
       j = j_end;
     }
@@ -33,7 +34,8 @@ class Regrouping {
 
  private:
   struct Side {
-    explicit Side(const Shape& shape) : rest(shape), outer(shape.size(), {}), inner(shape.size(), {}) {}
+    explicit Side(const Shape& shape)
+        : rest(shape), outer(shape.size(), {}), inner(shape.size(), {}) {}
     bool IsUntouched(int dim) const { return outer[dim].empty() && inner[dim].empty(); }
     void Take(int dim, Factor factor, int64_t size, int step) {
       step > 0 ? outer[dim].push_back(factor) : inner[dim].insert(0, factor);
@@ -62,7 +64,8 @@ class Regrouping {
   void Peel(int& i, int& j, int i_stop, int j_stop, int step) {
     while (i != i_stop && j != j_stop) {
       const int64_t a = from_.rest[i], b = to_.rest[j];
-      const bool are_twins = from_.IsUntouched(i) && to_.IsUntouched(j) && a == b && (a > 0 || (i == j && copied_.contains(i)));
+      const bool are_twins = from_.IsUntouched(i) && to_.IsUntouched(j) && a == b &&
+                             (a > 0 || (i == j && copied_.contains(i)));
       if (are_twins) {
         Share(i, j, a, step);
         i += step;
@@ -106,12 +109,14 @@ Shape CompleteShape(const Shape& from, Shape to, const Ints& copied) {
   for (int dim = 0; dim < to.size(); ++dim) {
     if (copied.contains(dim)) continue;
     if (to[dim] < -1) Fail("the target shape has the negative size ", to[dim], ".");
-    if (to[dim] == -1 && std::exchange(open, dim) >= 0) Fail("only one size of the target shape may be -1.");
+    if (to[dim] == -1 && std::exchange(open, dim) >= 0)
+      Fail("only one size of the target shape may be -1.");
     if (to[dim] >= 0) wanted = MulSizes(wanted, to[dim]);
   }
   if (have < 0) return to;
   if (open < 0 ? have != wanted : wanted == 0 || have % wanted != 0) {
-    Fail("the ", NumElements(from) < 0 ? "" : Cat(NumElements(from), " "), "elements of ", from, " do not fit the shape ", to, ".");
+    Fail("the ", NumElements(from) < 0 ? "" : Cat(NumElements(from), " "), "elements of ", from,
+         " do not fit the shape ", to, ".");
   }
   if (open >= 0) to[open] = have / wanted;
   return to;
@@ -131,7 +136,8 @@ Signature Reshape(const OpCall& op) {
   Ints copied;
   for (int dim = 0; dim < to.size() && !op.schema().is_aten; ++dim) {
     if (to[dim] != 0) continue;  // To Paddle, 0 means the input's size.
-    if (dim >= from.size()) Fail("shape has a 0, which copies dim ", dim, ", but x has rank ", from.size(), ".");
+    if (dim >= from.size())
+      Fail("shape has a 0, which copies dim ", dim, ", but x has rank ", from.size(), ".");
     to[dim] = from[dim];
     copied.push_back(dim);
   }
@@ -145,17 +151,20 @@ Signature Reshape(const OpCall& op) {
 // A dim of size 1 adds nothing to a merged dim.
 Factors Mergeable(SignatureBuilder& sig, const Shape& sizes) {
   Factors factors;
-  for (int64_t size : sizes) factors.push_back(size == 1 && sizes.size() > 1 ? sig.Whole(1) : sig.Map("d", size));
+  for (int64_t size : sizes)
+    factors.push_back(size == 1 && sizes.size() > 1 ? sig.Whole(1) : sig.Map("d", size));
   return factors;
 }
 
 Signature Flatten(const OpCall& op) {
   const Shape& shape = op.input("x").shape();
   const int first = op.Dim("start_dim", shape.size()), last = op.Dim("end_dim", shape.size());
-  if (first > last) Fail("the first dim to flatten, ", first, ", comes after the last, ", last, ".");
+  if (first > last)
+    Fail("the first dim to flatten, ", first, ", comes after the last, ", last, ".");
   const int end = std::min(last + 1, shape.size());
   SignatureBuilder sig(op);
-  const Factors before = sig.Map("d", shape.slice(0, first)), merged = Mergeable(sig, shape.slice(first, end));
+  const Factors before = sig.Map("d", shape.slice(0, first)),
+                merged = Mergeable(sig, shape.slice(first, end));
   const Factors after = sig.Map("d", shape.from(end));
   return Relabel(sig, op, {before, merged, after}, {before, sig.Product(merged), after});
 }
@@ -164,9 +173,13 @@ Signature Unflatten(const OpCall& op) {
   const Shape& shape = op.input("x", 1).shape();
   const int dim = op.Dim("dim", shape.size());
   SignatureBuilder sig(op);
-  const Factors dims = sig.Map("d", shape), parts = Mergeable(sig, CompleteShape({shape[dim]}, op.IntList("sizes"), {}));
-  sig.Bind("sizes", [dim, count = parts.size()](const Shard& shard) { return shard.output_shape(0).slice(dim, dim + count); });
-  return Relabel(sig, op, dims.With(dim, sig.Product(parts)), {dims.slice(0, dim), parts, dims.from(dim + 1)});
+  const Factors dims = sig.Map("d", shape),
+                parts = Mergeable(sig, CompleteShape({shape[dim]}, op.IntList("sizes"), {}));
+  sig.Bind("sizes", [dim, count = parts.size()](const Shard& shard) {
+    return shard.output_shape(0).slice(dim, dim + count);
+  });
+  return Relabel(sig, op, dims.With(dim, sig.Product(parts)),
+                 {dims.slice(0, dim), parts, dims.from(dim + 1)});
 }
 
 // A cut dim may have size 1 on a rank, and must not go.
@@ -176,7 +189,9 @@ Signature Squeeze(const OpCall& op) {
   if (named.empty() && !(op.schema().is_aten && op.has_attr("dim"))) named = Range(0, shape.size());
   for (int dim = 0; dim < shape.size(); ++dim) {
     if (!named.contains(dim)) continue;
-    if (shape[dim] < 0) Fail("the size of dim ", dim, " is unknown, so the result's rank is too; name only dims of known size.");
+    if (shape[dim] < 0)
+      Fail("the size of dim ", dim,
+           " is unknown, so the result's rank is too; name only dims of known size.");
     if (shape[dim] == 1) removed.push_back(dim);
   }
   SignatureBuilder sig(op);
@@ -208,7 +223,9 @@ Signature Reorder(const OpCall& op, const Ints& order) {
 Signature Permute(const OpCall& op) {
   const int rank = op.input("x").rank();
   const Ints order = op.DimList("dims", rank);
-  if (order.size() != rank) Fail(op.ShownName("dims"), " must name each of the ", Count(rank, "dim"), " once, got ", op.IntList("dims"), ".");
+  if (order.size() != rank)
+    Fail(op.ShownName("dims"), " must name each of the ", Count(rank, "dim"), " once, got ",
+         op.IntList("dims"), ".");
   return Reorder(op, order);
 }
 

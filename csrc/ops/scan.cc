@@ -10,9 +10,11 @@ Signature Cumulate(const OpCall& op, bool is_linear) {
   const Operand& x = op.input("x");
   const bool flattens = op.Bool("flatten");
   SignatureBuilder sig(op);
-  const Factors dims = flattens ? sig.Whole(x.shape()) : WholeAlong(sig, x.shape(), {op.Dim("dim", x.rank())});
+  const Factors dims =
+      flattens ? sig.Whole(x.shape()) : WholeAlong(sig, x.shape(), {op.Dim("dim", x.rank())});
   sig.Input(x, dims);
-  sig.Output("out", flattens ? Factors{sig.Product(dims)} : dims, op.Get("dtype", IsExact(x.dtype()) ? DType::kI64 : x.dtype()));
+  sig.Output("out", flattens ? Factors{sig.Product(dims)} : dims,
+             op.Get("dtype", IsExact(x.dtype()) ? DType::kI64 : x.dtype()));
   if (is_linear) sig.LinearIn({x});
   return sig.Build();
 }
@@ -26,7 +28,8 @@ Signature Order(const OpCall& op, Outputs outputs) {
   sig.Input(x, dims);
   if (op.has_attr("k") && x.rank() > 0) {
     const int64_t k = IntAtLeast(op, "k", 0);
-    if (x.size(dim) >= 0 && k > x.size(dim)) Fail("k is ", k, ", but dim ", dim, " has only ", Count(x.size(dim), "element"), ".");
+    if (x.size(dim) >= 0 && k > x.size(dim))
+      Fail("k is ", k, ", but dim ", dim, " has only ", Count(x.size(dim), "element"), ".");
     dims[dim] = sig.Whole(k);
   }
   if (outputs & kValues) sig.Output("values", dims);
@@ -40,7 +43,8 @@ Signature Rearrange(const OpCall& op) {
   Ints moved;
   for (int64_t dim : op.IntList("dims")) moved.push_back(op.WrapDim("dims", dim, x.rank()));
   if (op.has_attr("shifts") && op.IntList("shifts").size() != std::max(1, moved.size())) {
-    Fail("shifts needs one entry for each of ", op.ShownName("dims"), ", got ", op.IntList("shifts"), ".");
+    Fail("shifts needs one entry for each of ", op.ShownName("dims"), ", got ",
+         op.IntList("shifts"), ".");
   }
   if (moved.empty() && op.has_attr("shifts")) moved = Range(0, x.rank());
   SignatureBuilder sig(op);
@@ -62,7 +66,8 @@ Signature Differences(const OpCall& op) {
     sig.Input(input, dims.With(dim, sig.Whole()));
     if (order > 0 || &input == &x) length = AddSizes(length, input.size(dim));
   }
-  sig.Output("out", dims.With(dim, sig.Whole(length < 0 ? length : std::max<int64_t>(0, length - order))));
+  sig.Output("out",
+             dims.With(dim, sig.Whole(length < 0 ? length : std::max<int64_t>(0, length - order))));
   LinearInAll(sig, op, kSum);
   return sig.Build();
 }
@@ -88,21 +93,30 @@ Signature Fourier(const OpCall& op, Transform transform) {
 }  // namespace
 
 void AddScanRules(Registry& rules) {
-  rules.Add("cumsum", "Tensor x, int dim|axis=-1, bool flatten=False, bool exclusive=False, bool reverse=False", With(Cumulate, true));
+  rules.Add(
+      "cumsum",
+      "Tensor x, int dim|axis=-1, bool flatten=False, bool exclusive=False, bool reverse=False",
+      With(Cumulate, true));
   rules.Add("cummax cummin", "Tensor x, int dim|axis=-1, dtype? dtype", With(Order, kBoth));
-  rules.Add("argsort", "Tensor x, int dim|axis=-1, bool descending=False, bool stable=False", With(Order, kBoth));
-  rules.Add("topk", "Tensor x, int k=1, int dim|axis=-1, bool largest=True, bool sorted=True", With(Order, kBoth));
+  rules.Add("argsort", "Tensor x, int dim|axis=-1, bool descending=False, bool stable=False",
+            With(Order, kBoth));
+  rules.Add("topk", "Tensor x, int k=1, int dim|axis=-1, bool largest=True, bool sorted=True",
+            With(Order, kBoth));
   rules.Add("roll", "Tensor x, int[] shifts, int[] dims|axis=[]", Rearrange);
 
   rules.Aten("cumsum", "Tensor self, int dim, dtype? dtype", With(Cumulate, true));
   rules.Aten("cumprod logcumsumexp", "Tensor self, int dim, dtype? dtype", With(Cumulate, false));
   rules.Aten("cummax cummin", "Tensor self, int dim", With(Order, kBoth));
-  rules.Aten("sort", "Tensor self, int dim=-1, bool descending=False, bool? stable", With(Order, kBoth));
-  rules.Aten("argsort", "Tensor self, int dim=-1, bool descending=False, bool? stable", With(Order, kIndices));
-  rules.Aten("topk", "Tensor self, int k, int dim=-1, bool largest=True, bool sorted=True", With(Order, kBoth));
+  rules.Aten("sort", "Tensor self, int dim=-1, bool descending=False, bool? stable",
+             With(Order, kBoth));
+  rules.Aten("argsort", "Tensor self, int dim=-1, bool descending=False, bool? stable",
+             With(Order, kIndices));
+  rules.Aten("topk", "Tensor self, int k, int dim=-1, bool largest=True, bool sorted=True",
+             With(Order, kBoth));
   rules.Aten("roll", "Tensor self, int[] shifts, int[] dims=[]", Rearrange);
   rules.Aten("flip", "Tensor self, int[] dims", Rearrange);
-  rules.Aten("diff", "Tensor self, int n=1, int dim=-1, Tensor? prepend, Tensor? append", Differences);
+  rules.Aten("diff", "Tensor self, int n=1, int dim=-1, Tensor? prepend, Tensor? append",
+             Differences);
   const std::string fourier = "Tensor self, int[] dim, int normalization, ";
   rules.Aten("_fft_c2c", fourier + "bool forward", With(Fourier, kComplexToComplex));
   rules.Aten("_fft_r2c", fourier + "bool onesided", With(Fourier, kRealToComplex));

@@ -32,12 +32,14 @@ Signature Scatter(const OpCall& op, const char* fallback) {
   const int dim = op.Dim("dim", x.rank());
   const std::optional<ReduceOp> accumulation = Accumulation(op, fallback);
   const bool has_src = op.has_input("src");
-  const bool lines_up = !has_src || (op.input("src").rank() == index.rank() && dim < index.rank() && op.input("src").size(dim) == index.size(dim));
+  const bool lines_up = !has_src || (op.input("src").rank() == index.rank() && dim < index.rank() &&
+                                     op.input("src").size(dim) == index.size(dim));
   SignatureBuilder sig(op);
   const Factors dims = Paired(sig, x, dim, op.inputs().subspan(1));
   const Factor writes = accumulation && lines_up ? sig.Reduce("index", *accumulation) : sig.Whole();
   sig.Input(index, PairedWith(sig, dims, index, dim, writes));
-  if (has_src) sig.Input("src", PairedWith(sig, dims, op.input("src"), dim, lines_up ? writes : sig.Whole()));
+  if (has_src)
+    sig.Input("src", PairedWith(sig, dims, op.input("src"), dim, lines_up ? writes : sig.Whole()));
   const std::string reduce = op.has_attr("reduce") ? op.Str("reduce") : fallback;
   return Finish(sig, op, dims, accumulation, reduce == "assign");
 }
@@ -50,7 +52,8 @@ Signature IndexWrite(const OpCall& op, const char* mode) {
   const std::optional<ReduceOp> accumulation = Accumulation(op, mode);
   SignatureBuilder sig(op);
   const Factors dims = WholeAlong(sig, x.shape(), {dim});
-  const bool lines_up = op.has_input("src") && x.rank() > 0 && index.rank() == 1 && op.input("src").rank() == x.rank();
+  const bool lines_up = op.has_input("src") && x.rank() > 0 && index.rank() == 1 &&
+                        op.input("src").rank() == x.rank();
   const Factor writes = accumulation && lines_up ? sig.Reduce("index", *accumulation) : sig.Whole();
   index.rank() == 1 && accumulation ? sig.Input(index, {writes}) : sig.WholeInput(index);
   if (op.has_input("value")) sig.WholeInput("value");
@@ -59,15 +62,18 @@ Signature IndexWrite(const OpCall& op, const char* mode) {
     if (x.rank() == 0) {
       sig.WholeInput(src);
     } else {
-      sig.Input(src, src.rank() + 1 == x.rank() && index.rank() == 0 ? dims.Without(dim) : dims.With(dim, writes));
+      sig.Input(src, src.rank() + 1 == x.rank() && index.rank() == 0 ? dims.Without(dim)
+                                                                     : dims.With(dim, writes));
     }
   }
-  return Finish(sig, op, dims, accumulation, !accumulation && op.Bool("overwrite", true) && std::string_view(mode) == "assign");
+  return Finish(sig, op, dims, accumulation,
+                !accumulation && op.Bool("overwrite", true) && std::string_view(mode) == "assign");
 }
 
 // x[indices] = src.
 Signature IndexPut(const OpCall& op) {
-  const std::optional<ReduceOp> accumulation = Accumulation(op, op.Bool("accumulate") ? "add" : "assign");
+  const std::optional<ReduceOp> accumulation =
+      Accumulation(op, op.Bool("accumulate") ? "add" : "assign");
   SignatureBuilder sig(op);
   const AdvancedIndex index(sig, op, accumulation ? kReduce : kWhole);
   const int extra = std::max(0, op.input("src").rank() - index.result.size());
@@ -78,21 +84,26 @@ Signature IndexPut(const OpCall& op) {
 }  // namespace
 
 void AddScatterRules(Registry& rules) {
-  rules.Add("scatter", "Tensor x, Tensor index, Tensor src|updates, bool overwrite=True", With(IndexWrite, "assign"));
+  rules.Add("scatter", "Tensor x, Tensor index, Tensor src|updates, bool overwrite=True",
+            With(IndexWrite, "assign"));
   rules.Add("put_along_axis",
-            "Tensor x|arr, Tensor index|indices, Tensor src|values, int dim|axis, str reduce=assign, bool include_self=True",
+            "Tensor x|arr, Tensor index|indices, Tensor src|values, int dim|axis, str "
+            "reduce=assign, bool include_self=True",
             With(Scatter, "assign"));
-  rules.Add("index_put", "Tensor x, Tensor[] indices, Tensor src|value, bool accumulate=False", IndexPut);
+  rules.Add("index_put", "Tensor x, Tensor[] indices, Tensor src|value, bool accumulate=False",
+            IndexPut);
 
   const std::string indexed = "Tensor self, int dim, Tensor index, ";
   rules.Aten("scatter", indexed + "Tensor src, str? reduce", With(Scatter, "assign"));
   rules.Aten("scatter", indexed + "Scalar value, str? reduce", With(Scatter, "assign"));
   rules.Aten("scatter_add", indexed + "Tensor src", With(Scatter, "add"));
-  rules.Aten("scatter_reduce", indexed + "Tensor src, str reduce, bool include_self=True", With(Scatter, ""));
+  rules.Aten("scatter_reduce", indexed + "Tensor src, str reduce, bool include_self=True",
+             With(Scatter, ""));
   rules.Aten("index_add", indexed + "Tensor src|source, Scalar alpha=1", With(IndexWrite, "add"));
   rules.Aten("index_copy", indexed + "Tensor src|source", With(IndexWrite, "assign"));
   rules.Aten("index_fill", indexed + "Operand value", With(IndexWrite, "assign"));
-  rules.Aten("index_put", "Tensor self, Tensor?[] indices, Tensor src|values, bool accumulate=False", IndexPut);
+  rules.Aten("index_put",
+             "Tensor self, Tensor?[] indices, Tensor src|values, bool accumulate=False", IndexPut);
 }
 
 }  // namespace spmd

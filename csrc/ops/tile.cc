@@ -22,7 +22,7 @@ Signature Expand(const OpCall& op) {
     sig.Input("y", dims);
     sig.Unread("y");
   }
-  sig.BindOutputShape("size");
+  if (!op.IntList("size").empty()) sig.BindOutputShape("size");
   return sig.Build();
 }
 
@@ -34,7 +34,8 @@ Signature Tile(const OpCall& op) {
   SignatureBuilder sig(op);
   Factors sizes, copies, result;
   for (int dim = 0; dim < repeats.size(); ++dim) {
-    if (repeats[dim] < 0) Fail(op.ShownName("repeats"), " cannot be negative, got ", repeats[dim], ".");
+    if (repeats[dim] < 0)
+      Fail(op.ShownName("repeats"), " cannot be negative, got ", repeats[dim], ".");
     const int source = dim - (repeats.size() - x.rank());
     const bool is_unit = source < 0 || (x.size(source) == 1 && repeats[dim] != 1);
     const Factor size = is_unit ? sig.Whole(1) : sig.Map("d", x.size(source));
@@ -86,7 +87,8 @@ void AddTileRules(Registry& rules) {
   rules.Aten("expand_as", "Tensor self, Tensor y|other", Expand);
   rules.Aten("repeat", "Tensor self, int[] repeats", Tile);
   rules.Aten("tile", "Tensor self, int[] repeats|dims", Tile);
-  rules.Aten("repeat_interleave", "Tensor self, int repeats, int? dim, int? output_size", Interleave);
+  rules.Aten("repeat_interleave", "Tensor self, int repeats, int? dim, int? output_size",
+             Interleave);
 }
 
 }  // namespace spmd

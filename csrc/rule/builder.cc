@@ -19,7 +19,8 @@ Factor SignatureBuilder::Add(std::string_view name, FactorKind kind, int64_t siz
   return {sig_.factors.size() - 1};
 }
 
-Factors SignatureBuilder::Add(std::string_view name, FactorKind kind, const Shape& sizes, ReduceOp op) {
+Factors SignatureBuilder::Add(std::string_view name, FactorKind kind, const Shape& sizes,
+                              ReduceOp op) {
   Factors factors;
   for (int64_t size : sizes) {
     if (size < kUnknownSize) Fail("the shape ", sizes, " has the negative size ", size, ".");
@@ -82,15 +83,15 @@ void SignatureBuilder::BindSize(const Operand& input, int dim, Factor factor) {
     for (int id : members) {
       FactorInfo& member = sig_.factors[id];
       if (member.size == kUnsized && open) {
-        Fail("dim ", dim, " of ", op_.NameOf(input), " does not settle the sizes of both ", open->name,
-             " and ", member.name, "; give one a size, or bind it first.");
+        Fail("dim ", dim, " of ", op_.NameOf(input), " does not settle the sizes of both ",
+             open->name, " and ", member.name, "; give one a size, or bind it first.");
       }
       if (member.size == kUnsized) open = &member;
       if (member.size != kUnsized) known = MulSizes(known, member.size);
     }
     if (given >= 0 && known >= 0 && (known == 0 ? given != 0 : given % known != 0)) {
-      Fail("dim ", dim, " of ", op_.NameOf(input), " has size ", given, ", which is not divisible by ",
-           known, ".");
+      Fail("dim ", dim, " of ", op_.NameOf(input), " has size ", given,
+           ", which is not divisible by ", known, ".");
     }
     open->size = given < 0 || known <= 0 ? kUnknownSize : given / known;
   } else if (!SizesAgree(given, expected)) {
@@ -199,9 +200,8 @@ void SignatureBuilder::Locate(OperandInfo& operand, int input) {
            ", which has no size; bind it to an input's dim, or give it one.");
     }
     if (factor.kind != FactorKind::kWhole &&
-        std::find_if(operand.parts.begin(), &part, [&](const Part& earlier) {
-          return earlier.factor == part.factor;
-        }) != &part) {
+        std::find_if(operand.parts.begin(), &part,
+                     [&](const Part& earlier) { return earlier.factor == part.factor; }) != &part) {
       Fail("the rule uses the factor ", factor.name, " twice in ", name(),
            "; only a whole factor may repeat.");
     }
@@ -233,7 +233,8 @@ void SignatureBuilder::DropNonLinearCasts() {
     if (group.is_unread) continue;
     for (int input : group.inputs) {
       const DType from = sig_.inputs[input].type.dtype;
-      if (from == DType::kBool) group.ops = group.ops & (ReduceOps(ReduceOp::kMax) | ReduceOp::kMin);
+      if (from == DType::kBool)
+        group.ops = group.ops & (ReduceOps(ReduceOp::kMax) | ReduceOp::kMin);
       for (const OperandInfo& output : sig_.outputs) {
         const DType to = output.type.dtype;
         if (from != to && !output.is_placeholder && (IsExact(from) || IsExact(to))) group.ops = {};
@@ -245,7 +246,8 @@ void SignatureBuilder::DropNonLinearCasts() {
 Signature SignatureBuilder::Build() {
   if (sig_.outputs.empty()) Fail("the rule gives no output.");
   for (const Operand& input : op_.inputs()) {
-    if (!is_bound_[input.index]) Fail("the rule says nothing of the input ", op_.NameOf(input), ".");
+    if (!is_bound_[input.index])
+      Fail("the rule says nothing of the input ", op_.NameOf(input), ".");
     Locate(sig_.inputs[input.index], input.index);
   }
   for (OperandInfo& output : sig_.outputs) {

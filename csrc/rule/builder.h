@@ -52,17 +52,24 @@ class SignatureBuilder {
   explicit SignatureBuilder(const OpCall& op);
 
   Factor Add(std::string_view name, FactorKind kind, int64_t size, ReduceOp op = ReduceOp::kSum);
-  Factors Add(std::string_view name, FactorKind kind, const Shape& sizes, ReduceOp op = ReduceOp::kSum);
+  Factors Add(std::string_view name, FactorKind kind, const Shape& sizes,
+              ReduceOp op = ReduceOp::kSum);
 
-  Factor Map(std::string_view name, int64_t size = kUnsized) { return Add(name, FactorKind::kMap, size); }
-  Factors Map(std::string_view name, const Shape& sizes) { return Add(name, FactorKind::kMap, sizes); }
+  Factor Map(std::string_view name, int64_t size = kUnsized) {
+    return Add(name, FactorKind::kMap, size);
+  }
+  Factors Map(std::string_view name, const Shape& sizes) {
+    return Add(name, FactorKind::kMap, sizes);
+  }
   Factor Reduce(std::string_view name, ReduceOp op = ReduceOp::kSum, int64_t size = kUnsized) {
     return Add(name, FactorKind::kReduce, size, op);
   }
   Factor Lookup(std::string_view name, int64_t size = kUnsized) {
     return Add(name, FactorKind::kLookup, size);
   }
-  Factor Stat(std::string_view name, int64_t size = kUnsized) { return Add(name, FactorKind::kStat, size); }
+  Factor Stat(std::string_view name, int64_t size = kUnsized) {
+    return Add(name, FactorKind::kStat, size);
+  }
   Factor Whole(int64_t size = kUnsized) { return Add("whole", FactorKind::kWhole, size); }
   Factors Whole(const Shape& sizes) { return Add("whole", FactorKind::kWhole, sizes); }
   // One dim made of several factors, outermost first.
@@ -118,7 +125,7 @@ class SignatureBuilder {
   const OpCall& op_;
   Signature sig_;
   SmallVector<SmallVector<int, 4>, 2> products_;  // A product's id is -1 minus its index.
-  SmallVector<bool, 8> is_bound_;  // For each input.
+  SmallVector<bool, 8> is_bound_;                 // For each input.
 };
 
 }  // namespace spmd

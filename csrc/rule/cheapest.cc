@@ -16,7 +16,7 @@ constexpr size_t kBeamWidth = 256;
 // Less is better, field by field.
 struct Score {
   Traffic traffic;
-  int carried_axes = 0;
+  int padded_axes = 0;  // Inputs made partial only to join another that is.
   int uneven_cuts = 0;
   double bytes_now = 0;  // What is put off may never be needed.
   int unmet_wants = 0;
@@ -38,7 +38,8 @@ bool RunsAsGiven(const Signature& sig, const Strategy& strategy, const Situation
 }
 
 // The strategy under which no input moves, if there is one.
-std::optional<Strategy> AsGiven(const Signature& sig, const Mesh& mesh, const Situation& situation) {
+std::optional<Strategy> AsGiven(const Signature& sig, const Mesh& mesh,
+                                const Situation& situation) {
   Strategy strategy;
   for (int i = 0; i < sig.inputs.size(); ++i) {
     for (const Cut& given : situation.inputs[i]->cuts) {
@@ -48,7 +49,8 @@ std::optional<Strategy> AsGiven(const Signature& sig, const Mesh& mesh, const Si
     }
   }
   if (!IsLegal(sig, strategy, mesh)) return std::nullopt;
-  for (int i = 0; i < sig.inputs.size(); ++i) TryCarry(sig, strategy, i, *situation.inputs[i], mesh);
+  for (int i = 0; i < sig.inputs.size(); ++i)
+    TryCarry(sig, strategy, i, *situation.inputs[i], mesh);
   if (!RunsAsGiven(sig, strategy, situation)) return std::nullopt;
   return strategy;
 }
@@ -100,9 +102,10 @@ class Search {
       }
     }
     if (sig_.is_in_place && best_score == kWorst) {
-      Fail("an in-place op cannot change the layout of its first input, and this one cannot run on ",
-           FormatSpec(sig_.inputs[0].type, *situation_.inputs[0], &mesh_),
-           ". Reshard that input first, or use the op's out-of-place form.");
+      Fail(
+          "an in-place op cannot change the layout of its first input, and this one cannot run on ",
+          FormatSpec(sig_.inputs[0].type, *situation_.inputs[0], &mesh_),
+          ". Reshard that input first, or use the op's out-of-place form.");
     }
     for (int i = 0; i < sig_.inputs.size(); ++i) {
       Adopt(sig_, best, sig_.inputs[i], *situation_.inputs[i], mesh_, mesh_.unit_axes());
@@ -164,7 +167,6 @@ class Search {
   // Gives up, with the worst score, once the strategy is sure to lose to `rival`.
   Score Evaluate(const Strategy& strategy, const Score& rival) const {
     Score score;
-    score.carried_axes = strategy.factors.partial.size();
     for (const Cut& cut : strategy.factors.cuts) {
       if (IsEven({&cut, 1}, sig_.factors[cut.dim].size, mesh_)) continue;
       ++score.uneven_cuts;
@@ -184,6 +186,9 @@ class Search {
       }
       score.traffic += ReshardTraffic(sig_.inputs[i].type, *situation_.inputs[i], needed, mesh_);
       if (score.traffic > rival.traffic) return kWorst;
+      if (!sig_.inputs[i].is_addend) {
+        score.padded_axes += (needed.partial - situation_.inputs[i]->partial).size();
+      }
       score.changed_axes += DifferingAxes(*situation_.inputs[i], needed).size();
     }
     score.bytes_now = score.traffic.bytes;
@@ -243,7 +248,8 @@ Strategy Merge(const Signature& sig, const Mesh& mesh, std::span<const Layout* c
   for (size_t i = 0; i < outputs.size(); ++i) add(sig.outputs[i], outputs[i]);
 
   Strategy strategy;
-  for (const Claim& claim : claims) Adopt(sig, strategy, *claim.operand, *claim.layout, mesh, mesh.axes());
+  for (const Claim& claim : claims)
+    Adopt(sig, strategy, *claim.operand, *claim.layout, mesh, mesh.axes());
   return strategy;
 }
 

@@ -46,7 +46,8 @@ std::string FormatFactors(const Signature& sig, const OperandInfo& operand) {
   for (const Part& part : operand.parts) {
     const FactorInfo& factor = sig.factors[part.factor];
     const std::string size = factor.size < 0 ? "?" : Cat(factor.size);
-    dims[part.dim] += Cat(dims[part.dim].empty() ? "" : "*", factor.kind == FactorKind::kWhole ? size : sig.FactorName(part.factor));
+    dims[part.dim] += Cat(dims[part.dim].empty() ? "" : "*",
+                          factor.kind == FactorKind::kWhole ? size : sig.FactorName(part.factor));
   }
   std::ranges::replace(dims, "", "1");
   return Cat(dims);
@@ -68,7 +69,8 @@ std::string ExplainMove(const ShardedOp& sharded, int input, const Layout& given
     TryCarry(sig, alone, input, given, mesh);
     return Cat(name, " holds a pending ", given.op, " over ", FormatAxes(pending, mesh), ", which ",
                sharded.op->call.name(),
-               alone.factors.partial.empty() ? " cannot carry" : " does not carry beside its other inputs");
+               alone.factors.partial.empty() ? " cannot carry"
+                                             : " does not carry beside its other inputs");
   }
   for (const Cut& cut : given.cuts) {
     if (!axes.contains(cut.axis)) continue;
@@ -95,7 +97,8 @@ std::string ExplainInference(const ShardedOp& sharded, std::span<const Layout> g
   size_t shown = 0;
   const auto show_collectives = [&](std::string_view indent) {
     for (; shown < collectives.size(); ++shown) {
-      text += Cat("\n", indent, FormatCollective(collectives[shown]), ": ", collectives[shown].reason);
+      text +=
+          Cat("\n", indent, FormatCollective(collectives[shown]), ": ", collectives[shown].reason);
     }
   };
   for (int i = 0; i < sig.inputs.size(); ++i) {

@@ -7,7 +7,8 @@ namespace spmd {
 namespace {
 
 Signature Describe(const OpCall& call) {
-  return InContext([&] { return FormatCall(call); }, [&] { return call.overload().describe(call); });
+  return InContext([&] { return FormatCall(call); },
+                   [&] { return call.overload().describe(call); });
 }
 
 }  // namespace
@@ -21,8 +22,10 @@ void AppendCollectives(std::vector<Collective>& out, std::span<const Step> steps
   for (const Step& step : steps) {
     if (!IsCollective(step.kind)) continue;
     std::optional<ReduceOp> op;
-    if (step.kind == StepKind::kAllReduce || step.kind == StepKind::kReduceScatter) op = step.from.op;
-    out.push_back({step.kind, mesh.names(step.axes), BytesSent(step, type, mesh), op, node, reason});
+    if (step.kind == StepKind::kAllReduce || step.kind == StepKind::kReduceScatter)
+      op = step.from.op;
+    out.push_back(
+        {step.kind, mesh.names(step.axes), BytesSent(step, type, mesh), op, node, reason});
   }
 }
 
@@ -31,7 +34,8 @@ void ShardedOp::AppendMoves(std::vector<Collective>& out, int i, const Layout& g
   const Spec needed = input(i);
   for (const Step& step : ReshardSteps(needed.type, given, needed.layout, *mesh)) {
     if (!IsCollective(step.kind)) continue;
-    AppendCollectives(out, {&step, 1}, needed.type, *mesh, ExplainMove(*this, i, given, step.axes), node);
+    AppendCollectives(out, {&step, 1}, needed.type, *mesh, ExplainMove(*this, i, given, step.axes),
+                      node);
   }
 }
 
@@ -42,7 +46,8 @@ void ShardedOp::AppendStatistics(std::vector<Collective>& out, const std::string
     if (pending.partial.empty()) continue;
     const Step step = {StepKind::kAllReduce, pending.partial, pending, Layout::Replicated(1)};
     AppendCollectives(out, {&step, 1}, StatisticBuffer(op->sig, statistic, strategy, *mesh), *mesh,
-                      Cat(op->call.name(), " combines ", statistic.name, " across its shards"), node);
+                      Cat(op->call.name(), " combines ", statistic.name, " across its shards"),
+                      node);
   }
 }
 

@@ -42,8 +42,12 @@ struct ShardedOp {
   MeshPtr mesh;
   Strategy strategy;
 
-  Spec input(int i) const { return {op->sig.inputs[i].type, InputLayout(op->sig, i, strategy), mesh}; }
-  Spec output(int i) const { return {op->sig.outputs[i].type, OutputLayout(op->sig, i, strategy), mesh}; }
+  Spec input(int i) const {
+    return {op->sig.inputs[i].type, InputLayout(op->sig, i, strategy), mesh};
+  }
+  Spec output(int i) const {
+    return {op->sig.outputs[i].type, OutputLayout(op->sig, i, strategy), mesh};
+  }
 
   // The collectives that bring an input from `given` to the layout needed.
   void AppendMoves(std::vector<Collective>& out, int input, const Layout& given,

@@ -62,6 +62,7 @@ class Binder {
         names.push_back(param.shown_name());
         required += !param.default_value;
       }
+      if (names.empty()) return Cat(call_.name(), " takes no tensor inputs.", Usage());
       return Cat(call_.name(), " takes ", required < std::ssize(names) ? Cat(required, " to ") : "",
                  Count(std::ssize(names), "input"), " (", Join(names), "), but got ",
                  std::ranges::count_if(arguments_.items, HoldsTensors), ".", Usage());
@@ -133,7 +134,8 @@ class Binder {
       }
       if (wants_list && item.value == Attr(Ints())) {
         return Reject([&] {
-          return Cat(call_.name(), ": ", param.shown_name(), " is empty; it needs at least one tensor.");
+          return Cat(call_.name(), ": ", param.shown_name(),
+                     " is empty; it needs at least one tensor.");
         });
       }
       // An attr has slipped into the place of a tensor that was left out.
@@ -142,7 +144,8 @@ class Binder {
           arguments_.items.size() < std::ssize(params_)) {
         return RejectTensorCount();
       }
-    } else if (param.takes_tensors() && item.kind == (wants_list ? Kind::kTensorList : Kind::kTensor)) {
+    } else if (param.takes_tensors() &&
+               item.kind == (wants_list ? Kind::kTensorList : Kind::kTensor)) {
       return AcceptTensors(i, item);
     } else if (HoldsTensors(item) && TensorSurplus() > 0) {
       return RejectTensorCount();
@@ -264,7 +267,8 @@ Ints OpCall::DimList(std::string_view param, int rank) const {
   Ints dims;
   for (int64_t given : IntList(param)) {
     const int dim = WrapDim(param, given, rank);
-    if (dims.contains(dim)) Fail(ShownName(param), " ", IntList(param), " names dim ", dim, " twice.");
+    if (dims.contains(dim))
+      Fail(ShownName(param), " ", IntList(param), " names dim ", dim, " twice.");
     dims.push_back(dim);
   }
   return dims;

@@ -93,7 +93,8 @@ Strategy InferForward(const OpCall& call, const Signature& sig, const Mesh& mesh
   return strategy;
 }
 
-Strategy InferBackward(const Signature& sig, const Mesh& mesh, std::span<const Layout* const> outputs) {
+Strategy InferBackward(const Signature& sig, const Mesh& mesh,
+                       std::span<const Layout* const> outputs) {
   Claims claims(sig, mesh);
   const int count = sig.outputs.size();
   for (int n = 0; n < count; ++n) {

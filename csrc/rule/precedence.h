@@ -14,7 +14,8 @@ Strategy InferForward(const OpCall& call, const Signature& sig, const Mesh& mesh
                       std::span<const Layout* const> inputs);
 
 // From the outputs' layouts. Null stands for an output that is absent.
-Strategy InferBackward(const Signature& sig, const Mesh& mesh, std::span<const Layout* const> outputs);
+Strategy InferBackward(const Signature& sig, const Mesh& mesh,
+                       std::span<const Layout* const> outputs);
 
 // Whether each dim has at most one cut, and no stride.
 bool IsFlat(const Layout& layout);

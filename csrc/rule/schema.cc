@@ -154,7 +154,8 @@ bool Coerce(Attr& value, const Param& param) {
 }
 
 std::string DescribeType(const Param& param) {
-  return Cat(kTypeNames[static_cast<int>(param.type)].description, param.takes_none ? " or None" : "");
+  return Cat(kTypeNames[static_cast<int>(param.type)].description,
+             param.takes_none ? " or None" : "");
 }
 
 }  // namespace spmd

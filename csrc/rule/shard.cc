@@ -9,7 +9,8 @@ int64_t Shard::size(Factor factor) const {
 }
 
 int64_t Shard::offset(Factor factor) const {
-  if (!sig().factors[factor.id].needs_contiguous && sig().factors[factor.id].kind != FactorKind::kWhole) {
+  if (!sig().factors[factor.id].needs_contiguous &&
+      sig().factors[factor.id].kind != FactorKind::kWhole) {
     Fail("the offset of ", sig().FactorName(factor.id),
          " is not defined, as the rule allows strided cuts of it; mark the factor contiguous.");
   }
@@ -18,12 +19,13 @@ int64_t Shard::offset(Factor factor) const {
 }
 
 Shape Shard::input_shape(int input) const {
-  return LocalShape(sig().inputs[input].type.shape, InputLayout(sig(), input, strategy()), mesh(), coords_);
+  return LocalShape(sig().inputs[input].type.shape, InputLayout(sig(), input, strategy()), mesh(),
+                    coords_);
 }
 
 Shape Shard::output_shape(int output) const {
-  return LocalShape(sig().outputs[output].type.shape, OutputLayout(sig(), output, strategy()), mesh(),
-                    coords_);
+  return LocalShape(sig().outputs[output].type.shape, OutputLayout(sig(), output, strategy()),
+                    mesh(), coords_);
 }
 
 int64_t Shard::index() const {

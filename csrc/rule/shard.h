@@ -9,7 +9,8 @@ namespace spmd {
 // Factors here are plain ones, not products.
 class Shard {
  public:
-  Shard(ShardedOp sharded, int64_t rank) : sharded_(std::move(sharded)), coords_(mesh().CoordsOf(rank)) {}
+  Shard(ShardedOp sharded, int64_t rank)
+      : sharded_(std::move(sharded)), coords_(mesh().CoordsOf(rank)) {}
 
   const Op& op() const { return *sharded_.op; }
 

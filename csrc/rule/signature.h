@@ -111,9 +111,9 @@ struct KernelChoice {
 
 // How Paddle settles conflicts for this op, beyond each factor's precedence.
 struct PaddleHabits {
-  bool larger_axis_wins = false;   // Of two axes on one factor. Otherwise the first seen does.
+  bool larger_axis_wins = false;    // Of two axes on one factor. Otherwise the first seen does.
   bool last_operand_first = false;  // In reverse inference.
-  bool keeps_partial = false;      // Otherwise a partial input is reduced first.
+  bool keeps_partial = false;       // Otherwise a partial input is reduced first.
 };
 
 struct Signature {
@@ -127,7 +127,7 @@ struct Signature {
   SmallVector<Binding, 2> bindings;
   KernelChoice kernel;
   bool is_in_place = false;  // The output is the first input, so neither can change layout.
-  bool is_random = false;  // Replicas must draw alike, and shards differently.
+  bool is_random = false;    // Replicas must draw alike, and shards differently.
   PaddleHabits paddle;
 
   // "k", or "batch1" where several factors share a name.

@@ -11,7 +11,8 @@ Layout CutsOfOperand(const OperandInfo& operand, const Strategy& strategy) {
   Layout layout = Layout::Replicated(operand.type.rank());
   for (const Part& part : operand.parts) {
     for (const Cut& cut : strategy.factors.cuts) {
-      if (cut.dim == part.factor) layout.cuts.push_back({part.dim, cut.axis, part.blocks * cut.blocks});
+      if (cut.dim == part.factor)
+        layout.cuts.push_back({part.dim, cut.axis, part.blocks * cut.blocks});
     }
   }
   return layout;
@@ -111,8 +112,8 @@ void TryCarry(const Signature& sig, Strategy& strategy, int input, const Layout&
   }
 }
 
-void Adopt(const Signature& sig, Strategy& strategy, const OperandInfo& operand, const Layout& layout,
-           const Mesh& mesh, AxisSet axes) {
+void Adopt(const Signature& sig, Strategy& strategy, const OperandInfo& operand,
+           const Layout& layout, const Mesh& mesh, AxisSet axes) {
   int refused = -1;  // Inner cuts would be left strided without the outer one.
   for (const Cut& given : layout.cuts) {
     const std::optional<Cut> cut = ToFactor(sig, operand, given);
@@ -142,8 +143,10 @@ void Extend(const Signature& sig, const Strategy& strategy, int axis, const Role
     if (Pieces(cuts, mesh) > kMaxElements / role.stride / mesh.size(axis)) continue;
     for (int depth = count; depth >= 0; --depth) {
       auto& extended = out.emplace_back(strategy).factors.cuts;
-      for (int i = depth; i < count; ++i) extended[first + i].blocks *= role.stride * mesh.size(axis);
-      extended.insert(first + depth, {role.index, axis, Pieces(cuts.first(depth), mesh) * role.stride});
+      for (int i = depth; i < count; ++i)
+        extended[first + i].blocks *= role.stride * mesh.size(axis);
+      extended.insert(first + depth,
+                      {role.index, axis, Pieces(cuts.first(depth), mesh) * role.stride});
       keep_if_legal();
     }
   }
@@ -166,7 +169,8 @@ std::vector<Strategy> AllStrategies(const Signature& sig, const Mesh& mesh) {
       extended.push_back(strategy);
       Extend(sig, strategy, axis, roles, mesh, extended);
       if (extended.size() > kMostStrategies) {
-        Fail("there are over ", kMostStrategies, " strategies on mesh ", mesh, "; use fewer mesh axes.");
+        Fail("there are over ", kMostStrategies, " strategies on mesh ", mesh,
+             "; use fewer mesh axes.");
       }
     }
     all = std::move(extended);
@@ -182,12 +186,12 @@ AxisSet StatisticAxes(const Statistic& statistic, const Strategy& strategy, cons
   return axes - mesh.unit_axes();
 }
 
-TensorType StatisticBuffer(const Signature& sig, const Statistic& statistic, const Strategy& strategy,
-                           const Mesh& mesh) {
+TensorType StatisticBuffer(const Signature& sig, const Statistic& statistic,
+                           const Strategy& strategy, const Mesh& mesh) {
   int64_t elements = statistic.count;
   for (int factor : statistic.dims) {
-    elements = MulSizes(elements,
-                        LargestShard(sig.factors[factor].size, strategy.factors.CutsOf(factor), mesh));
+    elements = MulSizes(
+        elements, LargestShard(sig.factors[factor].size, strategy.factors.CutsOf(factor), mesh));
   }
   return {{elements}, statistic.dtype};
 }

@@ -38,8 +38,8 @@ void TryCarry(const Signature& sig, Strategy& strategy, int input, const Layout&
               const Mesh& mesh);
 
 // Takes over as many of an operand's cuts along `axes` as the strategy has room for.
-void Adopt(const Signature& sig, Strategy& strategy, const OperandInfo& operand, const Layout& layout,
-           const Mesh& mesh, AxisSet axes);
+void Adopt(const Signature& sig, Strategy& strategy, const OperandInfo& operand,
+           const Layout& layout, const Mesh& mesh, AxisSet axes);
 
 // What one mesh axis may do, besides replicating.
 struct Role {
@@ -61,7 +61,7 @@ std::vector<Strategy> AllStrategies(const Signature& sig, const Mesh& mesh);
 
 // The axes over which a statistic is all-reduced, and the shape of the first rank's buffer.
 AxisSet StatisticAxes(const Statistic& statistic, const Strategy& strategy, const Mesh& mesh);
-TensorType StatisticBuffer(const Signature& sig, const Statistic& statistic, const Strategy& strategy,
-                           const Mesh& mesh);
+TensorType StatisticBuffer(const Signature& sig, const Statistic& statistic,
+                           const Strategy& strategy, const Mesh& mesh);
 
 }  // namespace spmd

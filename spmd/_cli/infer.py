@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> tuple[Any, str]:
     mesh = values.parse_mesh(args.mesh)
-    positional, attrs = values.parse_call(args, _core.get_spmd_rule(args.op)._required, mesh)
+    positional, attrs = values.parse_call(args, _core.get_spmd_rule(args.op), mesh)
     result = _core.infer(args.op, *positional, **{**attrs, "mesh": mesh})
     data = {
         "op": args.op,

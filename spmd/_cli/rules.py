@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
         return _core.rule_names(), "\n".join(_core.rule_names())
     rule, mesh = _core.get_spmd_rule(args.op), values.parse_mesh(args.mesh)
     data: dict[str, Any] = {"op": rule.name, "forms": rule._forms}
-    positional, attrs = values.parse_call(args, rule._required, mesh)
+    positional, attrs = values.parse_call(args, rule, mesh)
     if not args.arguments:
         example = example_arguments(args.op, mesh)
         if example is None:
@@ -40,7 +40,12 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
     def operands(side: str) -> str:
         return ", ".join(operand["name"] + operand["dims"] for operand in data[side])
 
-    lines = [*rule._forms, "", f"For {data['call']}:", f"  {operands('inputs')} -> {operands('outputs')}"]
+    lines = [
+        *rule._forms,
+        "",
+        f"For {data['call']}:",
+        f"  {operands('inputs')} -> {operands('outputs')}",
+    ]
     lines += ["", "Factors, and what a cut does (a number is a part that stays whole):"]
     lines += values.table([(f["name"], f["kind"], f["cut"]) for f in data["factors"]] or [["none"]])
     lines += ["", f"Strategies on mesh {mesh}:"]

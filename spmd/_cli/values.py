@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from spmd._core import Collective, ProcessMesh, ShardingError, make_mesh
+from spmd._core import Collective, ProcessMesh, ShardingError, SpmdRule, make_mesh
 
 
 def parse_mesh(text: str) -> ProcessMesh:
@@ -49,7 +49,7 @@ def add_call_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def parse_call(
-    args: argparse.Namespace, required: Sequence[tuple[str, str]], mesh: ProcessMesh
+    args: argparse.Namespace, rule: SpmdRule, mesh: ProcessMesh
 ) -> tuple[list[Any], dict[str, Any]]:
     """An op's positional and keyword arguments. Specs in a row fill a parameter that is a list."""
     positional: list[Any] = []
@@ -61,7 +61,7 @@ def parse_call(
             raise ShardingError(f'--attr takes NAME=VALUE, got "{text}".')
         else:
             positional.append(_parse_value(text, mesh))
-    for index, (_, kind) in enumerate(required):
+    for index, (_, kind, _) in enumerate(rule._params):
         if kind == "Tensor[]":
             end = index
             while end < len(positional) and hasattr(positional[end], "layout"):

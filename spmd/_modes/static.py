@@ -119,7 +119,9 @@ def trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
     layer = getattr(function, "__self__", function)
     if isinstance(layer, Module):
         state.add_module(layer, "")
-    names = positional_names(layer.forward if layer is function and isinstance(layer, Module) else function, args, kwargs)
+    names = positional_names(
+        layer.forward if layer is function and isinstance(layer, Module) else function, args, kwargs
+    )
     traced = [map_leaves(state.add_argument, a, name) for name, a in zip(names, args, strict=True)]
     keywords = {name: map_leaves(state.add_argument, a, name) for name, a in kwargs.items()}
 

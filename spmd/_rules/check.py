@@ -15,7 +15,7 @@ from spmd import _core
 from spmd._core import DistTensorSpec, Inference, ProcessMesh, ShardingError
 from spmd._modes.tensor import map_arguments
 from spmd._runtime import shards
-from spmd._runtime.arrays import NUMPY, Array, Arrays, is_exact
+from spmd._runtime.arrays import NUMPY, Arrays, is_exact
 from spmd._runtime.call import Call, Local
 from spmd._runtime.execute import as_list, run_op
 
@@ -24,6 +24,7 @@ _MESHES = ({"x": 2}, {"x": 3}, {"x": 2, "y": 2})
 _TOLERANCES = {"float64": 1e-7, "complex128": 1e-7, "float32": 2e-4, "complex64": 2e-4}
 _LOW_PRECISION_TOLERANCE = 5e-2
 _MOST_CUTS_TRIED = 256
+_SHUFFLES = 3
 
 
 @dataclass
@@ -58,10 +59,25 @@ def _describe(inputs: Sequence[object], outputs: Sequence[object]) -> str:
 
 
 class Checker:
-    def __init__(self, xp: Arrays, op: str, call: Call) -> None:
-        self.xp, self.op, self.call = xp, op, call
-        self.rng = np.random.default_rng(0)
-        self.expected = [self._whole(r) for r in as_list(map_arguments(self._copy, call).run())]
+    def __init__(self, op: str, call: Call) -> None:
+        self.op, self.call, self.rng = op, call, np.random.default_rng(0)
+        arguments: list[Any] = []
+        map_arguments(arguments.append, call)
+        self.xp = _library_of(arguments)
+        results = as_list(map_arguments(self._copy, call).run())
+        self.xp = _library_of([*arguments, *results])
+        self.expected = [self._whole(result) for result in results]
+
+    def shuffled(self) -> Checker:
+        """A checker on the same example with its floats in another order."""
+
+        def shuffle(value: Any) -> Any:
+            if not self.xp.is_array(value) or is_exact(self.xp.spec_of(value)._long_dtype):
+                return value
+            flat = value.reshape(-1)
+            return flat[self.rng.permutation(len(flat))].reshape(value.shape)
+
+        return Checker(self.op, map_arguments(shuffle, self.call))
 
     def _copy(self, value: Any) -> Any:
         """Keeps a kernel that writes to its arguments from changing the example."""
@@ -70,14 +86,19 @@ class Checker:
     def _whole(self, result: Any) -> np.ndarray:
         return self.xp.to_numpy(result) if self.xp.is_array(result) else np.asarray(result)
 
-    def inferences(self, mesh: ProcessMesh) -> list[Inference]:
+    def _typed(self, call: Call, mesh: ProcessMesh) -> Call:
         def to_spec(value: Any) -> Any:
             return self.xp.spec_of(value)._placed(mesh, None) if self.xp.is_array(value) else value
 
-        call = map_arguments(to_spec, self.call)
+        return map_arguments(to_spec, call)
+
+    def inferences(self, mesh: ProcessMesh) -> list[Inference]:
+        call = self._typed(self.call, mesh)
         return _core.all_inferences(self.op, *call.args, mesh=mesh, **call.kwargs)
 
-    def _compare(self, index: int, actual: np.ndarray, expected: np.ndarray, dtype: str) -> str | None:
+    def _compare(
+        self, index: int, actual: np.ndarray, expected: np.ndarray, dtype: str
+    ) -> str | None:
         whole = self.expected[index]
         finite = np.abs(whole[np.isfinite(whole)].astype(complex))
         return _mismatch(actual, expected, dtype, max(float(finite.max(initial=0)), 0.1))
@@ -89,6 +110,8 @@ class Checker:
             {r: xp.copy(a) for r, a in shards.split_randomly(xp, whole, spec, self.rng).items()}
             for whole, spec in zip(self.call.tensors(op), op.inputs, strict=True)
         ]
+        if len(op.outputs) != len(self.expected):
+            return f"it has {len(op.outputs)} outputs, but the kernel returns {len(self.expected)}"
         try:
             results = run_op(xp, op, self.call, inputs)
         except Exception as error:
@@ -130,11 +153,12 @@ class Checker:
     ) -> list[DistTensorSpec] | None:
         xp, mesh = self.xp, plain._mesh
         cut = list(map(functools.partial(shards.split, xp), self.call.tensors(plain), specs))
+        calls = [Local(xp, plain, self.call, r, [s[r] for s in cut]).placed() for r in (0, 1)]
         try:
-            results = [
-                as_list(Local(xp, plain, self.call, r, [s[r] for s in cut]).placed().run())
-                for r in mesh.process_ids
-            ]
+            for call in calls:  # Some kernels trust their shapes, and would overrun memory.
+                typed = self._typed(call, mesh)
+                _core.infer(self.op, *typed.args, **typed.kwargs)
+            results = [as_list(map_arguments(self._copy, call).run()) for call in calls]
             pieces = [[self._whole(piece) for piece in pair] for pair in zip(*results, strict=True)]
         except Exception:
             return None
@@ -168,17 +192,16 @@ def _ways_to_join(a: np.ndarray, b: np.ndarray) -> Iterator[tuple[Any, np.ndarra
         is_chunked = a.shape[dim] - b.shape[dim] in (0, 1)
         if is_chunked and np.array_equal(np.delete(a.shape, dim), np.delete(b.shape, dim)):
             yield _cut_at(dim, a.ndim), np.concatenate([a, b], dim)
+    if np.array_equal(a, b):
+        yield None, a
     if a.shape == b.shape:
         for op in ("sum", "max", "min", "prod"):
             yield f"[{', '.join('_' * a.ndim)}]{{{op}:x}}", np.asarray(NUMPY.combine(op, a, b))
 
 
-def _library_of(call: Call) -> Arrays:
-    found: list[Any] = []
-    map_arguments(found.append, call)
+def _library_of(values: Sequence[Any]) -> Arrays:
     torch = sys.modules.get("torch")
-    is_torch_op = type(call.kernel).__module__.startswith("torch")
-    if torch and (is_torch_op or any(isinstance(value, torch.Tensor) for value in found)):
+    if torch and any(isinstance(value, torch.Tensor) for value in values):
         from spmd.torch._arrays import TorchArrays  # PyTorch is loaded already.
 
         return TorchArrays()
@@ -191,13 +214,15 @@ def check_rule(
     /,
     *example: Any,
     mesh: ProcessMesh | Sequence[ProcessMesh] | None = None,
+    find_missed: bool = True,
     **attrs: Any,
 ) -> RuleReport:
     """Runs every strategy of `op`'s rule on shards of the example, and compares each rank's result
     with `kernel(*example, **attrs)`. The arrays are NumPy's or PyTorch's.
 
-    Raises ShardingError on a wrong strategy. The report lists valid cuts that the rule misses. Use
-    random values, and sizes that differ from each other and from 1.
+    Raises ShardingError on a wrong strategy. With `find_missed`, the kernel also runs on cuts that
+    the rule does not offer, and the report lists those that work. Use random values, and sizes
+    that differ from each other and from 1.
     """
     if not callable(kernel):
         raise TypeError(f"check_rule: kernel must be a function, got {type(kernel).__name__}.")
@@ -207,7 +232,7 @@ def check_rule(
     call = Call(kernel, example, attrs)
     report = RuleReport(op)
     with np.errstate(all="ignore"):
-        checker = Checker(_library_of(call), op, call)
+        checker = Checker(op, call)
         for each in mesh if isinstance(mesh, Sequence) else [mesh]:
             for strategy in checker.inferences(each):
                 report.strategies += 1
@@ -216,5 +241,8 @@ def check_rule(
                         f"{op}: the rule offers a wrong strategy on mesh {each}:\n"
                         f"  {_describe(strategy.inputs, strategy.outputs)}\n  {fault}"
                     )
-        report.missed = list(checker.missed_cuts())
+        report.missed = list(checker.missed_cuts()) if find_missed else []
+        for _ in range(_SHUFFLES if report.missed else 0):  # Weeds out what held by chance.
+            confirmed = set(checker.shuffled().missed_cuts())
+            report.missed = [cut for cut in report.missed if cut in confirmed]
     return report

@@ -48,7 +48,7 @@ def _by_total_index(choices: list[list[Any]]) -> Iterator[list[Any]]:
 
 def example_arguments(op: str, mesh: ProcessMesh) -> dict[str, Any] | None:
     """Small arguments that the op's rule accepts, found by trial, or None."""
-    required = _core.get_spmd_rule(op)._required
+    required = [(name, kind) for name, kind, needed in _core.get_spmd_rule(op)._params if needed]
     specs = [DistTensorSpec(shape)._placed(mesh, None) for shape in _SHAPES]
     guesses = {**_GUESSES, "Tensor": specs, "Operand": specs, "Tensor[]": [[s, s] for s in specs]}
     candidates = _by_total_index([guesses[kind] for _, kind in required])

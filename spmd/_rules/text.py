@@ -72,7 +72,13 @@ class TextRule:
         full = _broadcast(list(spans.values()))
         batch = sig.map("batch", full)
         factors = {
-            name: (sig.whole if name in self._whole else sig.reduce if name in self._summed else sig.map)(name)
+            name: (
+                sig.whole
+                if name in self._whole
+                else sig.reduce
+                if name in self._summed
+                else sig.map
+            )(name)
             for name in sorted(_names(self.inputs) - {"..."}, key=self._text.find)
         }
 

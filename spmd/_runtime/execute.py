@@ -28,7 +28,8 @@ def _idle_results(local: Local) -> list[Array] | None:
     reduction = local.shard._empty_reduction
     has_data = [not is_placeholder for is_placeholder in local.op._placeholders]
     is_empty = all(0 in shape for shape, real in zip(shapes, has_data, strict=True) if real)
-    if local.op._statistics or not (reduction or is_empty):
+    has_no_terms = reduction and not local.op._has_addend
+    if local.op._statistics or not (has_no_terms or is_empty):
         return None
     return [
         local.xp.identity(reduction or "sum", shape, spec._long_dtype) if real else None

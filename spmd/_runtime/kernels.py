@@ -49,6 +49,16 @@ def causal_attention(local: Local) -> Array:
     return local.placed([*local.inputs[:-1], mask], is_causal=False).run()
 
 
+def convolution(local: Local) -> Array:
+    """A rank with no input channels still has its part of the bias to give."""
+    if local.shard.size("in_channels"):
+        return local.placed().run()
+    *filtered, bias = local.inputs
+    dtype = local.op.inputs[0]._long_dtype
+    zeros = [local.xp.full([size or 1 for size in a.shape], 0, dtype) for a in filtered]
+    return local.placed([*zeros, bias]).run()
+
+
 def grouped_matmul(local: Local) -> Array:
     x, matrices = local.input("x"), local.input("y")
     if not local.has_input("offs"):
@@ -91,6 +101,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     kernel.__name__: kernel
     for kernel in (
         causal_attention,
+        convolution,
         custom,
         grouped_matmul,
         keep_own,

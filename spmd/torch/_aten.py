@@ -47,7 +47,9 @@ def rule_call(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Ca
         return Call(run, (), named)
 
     def is_tensor(argument: Any) -> bool:
-        return "Tensor" in str(argument.type) and not isinstance(named.get(argument.name), float | int)
+        return "Tensor" in str(argument.type) and not isinstance(
+            named.get(argument.name), float | int
+        )
 
     places = [argument.name for argument in arguments if is_tensor(argument)]
     tensors = [named.pop(place, None) for place in places]

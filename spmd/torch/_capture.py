@@ -108,7 +108,9 @@ class _Importer:
                 name, value = next(arguments)
                 if isinstance(value, torch.Tensor):
                     free = f"input.{name}" if graph._core.has(name) else name
-                    value = graph._sources["input"][name] = graph._core.add_source(free, _spec(value), "input")
+                    value = graph._sources["input"][name] = graph._core.add_source(
+                        free, _spec(value), "input"
+                    )
             elif source.target in graph._sources["parameter"]:
                 value = graph._sources["parameter"][source.target]
             elif source.kind == InputKind.CONSTANT_TENSOR:
@@ -146,7 +148,9 @@ class _Importer:
         specs = [_spec(result) for result in results if result is not None]
         call = fallback_call(node.target, args, kwargs)
         supply = iter(self.graph._add_fallback(name, op, call, specs))
-        return pytree.tree_unflatten([None if r is None else next(supply) for r in results], structure)
+        return pytree.tree_unflatten(
+            [None if r is None else next(supply) for r in results], structure
+        )
 
     def _add_outputs(self, program: Any, values: Sequence[Any]) -> None:
         origin = self.origin
@@ -181,7 +185,9 @@ def _check_static(node: torch.fx.Node, name: str, results: Sequence[Any]) -> Non
     if "as_strided" in op:
         base = node.all_input_nodes[0].meta["val"]
         if not base.is_contiguous() or base.storage_offset():
-            raise ShardingError(f'{op} (node "{name}") reads the storage under a view; clone it first.')
+            raise ShardingError(
+                f'{op} (node "{name}") reads the storage under a view; clone it first.'
+            )
 
 
 def capture(

@@ -1,0 +1,98 @@
+#include "bindings/answer_cache.h"
+
+#include <bit>
+
+namespace spmd::python {
+namespace {
+
+constexpr int kDeepestNesting = 3;
+constexpr int kLongestKey = 512;
+
+enum Tag : int64_t { kNone, kFalse, kTrue, kInt, kFloat, kStr, kList, kDict, kSpec };
+
+}  // namespace
+
+py::tuple Answer::ToPython() const {
+  const Layout* next = layouts.begin();
+  const auto attr = [&] { return py::cast(PyDistAttr{mesh, *next++}); };
+  const auto list = [](ptrdiff_t length, const auto& item) {
+    py::list items(length);
+    for (ptrdiff_t i = 0; i < length; ++i) PyList_SET_ITEM(items.ptr(), i, item(i).release().ptr());
+    return items;
+  };
+  const auto attrs = [&](ptrdiff_t length) {
+    return list(length, [&](ptrdiff_t) { return attr(); });
+  };
+  py::list inputs = list(nesting.size(), [&](ptrdiff_t i) -> py::object {
+    if (nesting[i] == kSingle) return attr();
+    return attrs(nesting[i]);
+  });
+  return py::make_tuple(std::move(inputs), attrs(layouts.end() - next));
+}
+
+void CallKey::Add(const PySpec& spec) {
+  const Layout& layout = spec.attr.layout;
+  AddWord(kSpec | spec.type.rank() << 8 | layout.rank << 16 | layout.cuts.size() << 24 |
+          static_cast<int64_t>(spec.type.dtype) << 32 | static_cast<int64_t>(layout.op) << 40 |
+          static_cast<int64_t>(layout.partial.size()) << 48);
+  AddWord(reinterpret_cast<intptr_t>(spec.attr.mesh.get()));
+  for (int64_t size : spec.type.shape) AddWord(size);
+  for (int axis : layout.partial) AddWord(axis);
+  for (const Cut& cut : layout.cuts) {
+    AddWord(cut.dim << 8 | cut.axis);
+    AddWord(cut.blocks);
+  }
+}
+
+bool CallKey::Add(py::handle value, int depth) {
+  PyObject* object = value.ptr();
+  if (depth > kDeepestNesting || words_.size() > kLongestKey) return false;
+  if (PyBool_Check(object) || value.is_none()) {
+    AddWord(value.is_none() ? kNone : object == Py_True ? kTrue : kFalse);
+  } else if (PyLong_CheckExact(object)) {
+    int overflow = 0;
+    AddWord(kInt);
+    AddWord(PyLong_AsLongLongAndOverflow(object, &overflow));
+    return !overflow;
+  } else if (PyFloat_CheckExact(object)) {
+    AddWord(kFloat);
+    AddWord(std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(object)));
+  } else if (PyUnicode_CheckExact(object)) {
+    if (PyUnicode_GET_LENGTH(object) > kLongestKey) return false;
+    const std::string_view text = ToText(value, "a str argument");
+    AddWord(kStr | std::ssize(text) << 8);
+    for (size_t at = 0; at < text.size(); at += sizeof(int64_t)) {
+      int64_t word = 0;
+      text.copy(reinterpret_cast<char*>(&word), sizeof(word), at);
+      AddWord(word);
+    }
+  } else if (IsListOrTuple(value)) {
+    const std::span<PyObject*> items(PySequence_Fast_ITEMS(object),
+                                     PySequence_Fast_GET_SIZE(object));
+    AddWord(kList | std::ssize(items) << 8);
+    return std::ranges::all_of(items, [&](py::handle item) { return Add(item, depth + 1); });
+  } else if (PyDict_CheckExact(object)) {
+    AddWord(kDict | PyDict_GET_SIZE(object) << 8);
+    for (const auto& [name, item] : py::reinterpret_borrow<py::dict>(value)) {
+      if (!Add(name, depth + 1) || !Add(item, depth + 1)) return false;
+    }
+  } else if (const PySpec* spec = As<PySpec>(value)) {
+    Add(*spec);
+  } else {
+    return false;
+  }
+  return true;
+}
+
+const Answer* AnswerCache::Find(const CallKey& key) const {
+  const Entry& entry = entries_[SlotOf(key)];
+  return std::ranges::equal(entry.key, key.words()) ? &entry.answer : nullptr;
+}
+
+void AnswerCache::Store(const CallKey& key, Answer answer) {
+  Entry& entry = entries_[SlotOf(key)];
+  entry.key.assign(key.words().begin(), key.words().end());
+  entry.answer = std::move(answer);
+}
+
+}  // namespace spmd::python

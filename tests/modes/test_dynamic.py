@@ -1,0 +1,129 @@
+import random
+
+import numpy as np
+import pytest
+
+import spmd
+from spmd import nn, ops
+from support.layouts import MESHES, kinds, random_layout
+
+MESH = spmd.make_mesh(dp=2, tp=4)
+RNG = np.random.default_rng(0)
+
+
+def mlp(batch, weights):
+    return ops.matmul(ops.relu(ops.matmul(batch["x"], weights[0])), weights[1])
+
+
+def test_one_function_runs_in_both_modes_and_they_agree():
+    x, w0, w1 = RNG.normal(size=(8, 6)), RNG.normal(size=(6, 12)), RNG.normal(size=(12, 5))
+    batch = {"x": spmd.distribute(x, MESH, "[dp, _]")}
+    weights = [spmd.distribute(w0, MESH, "[_, tp]"), spmd.distribute(w1, MESH, ("tp", None))]
+
+    with spmd.record(forbid=True):
+        y = mlp(batch, weights)
+    plan = spmd.propagate(
+        spmd.trace(mlp, batch, weights), MESH, {"batch.x": "[dp, _]", "weights[0]": "[_, tp]"}
+    )
+
+    assert plan.outputs == [spmd.spec_of(y)] == [MESH.spec("f64[8@dp, 5]{sum:tp}")]
+    assert (plan["weights[1]"], plan.collectives) == (weights[1].spec, [])
+    np.testing.assert_allclose(y.full(), np.maximum(x @ w0, 0) @ w1)
+
+
+def test_record_lists_what_moves_and_can_forbid_it():
+    x = spmd.distribute(np.ones((8, 8)), MESH, "[tp, _]")
+
+    with spmd.record() as outer:
+        x.sum().reshard("[]")
+        with spmd.record() as inner:
+            x.reshard("[_, _]")
+        x.full()
+
+    assert (kinds(outer), kinds(inner)) == (["all_reduce", "all_gather"], ["all_gather"])
+    with spmd.record(forbid=True), pytest.raises(spmd.ShardingError, match="softmax needs a coll"):
+        ops.softmax(x, 0)
+
+
+LABELS = np.array([3, -100, 0, 5, 1, -100, 2])
+FUNCTIONS = {
+    "arithmetic": lambda a, b: (1 - a) * b / 3 + 2**a - (-b) + abs(a) + np.arange(6),
+    "matmul": lambda a, b: a @ b.T @ a,
+    "linear": lambda a, b: ops.linear(a, b, a[:, 0]) + ops.linear(a, b.T, a[:, 1], False),
+    "einsum": lambda a, b: ops.einsum("ij,kj->ki", a, b),
+    "reductions": lambda a, b: a.sum(0) + b.mean(0) + a.max() + ops.min(b, [0, 1], True),
+    "activations": lambda a, b: ops.gelu(a) + ops.gelu(b, True) + ops.silu(a) * ops.sigmoid(b),
+    "where": lambda a, b: ops.where(a > b, a, 0.0) + ops.maximum(a, b).astype("i32"),
+    "softmax": lambda a, b: ops.softmax(a) + ops.log_softmax(b, 0),
+    "norms": lambda a, b: ops.layer_norm(a, b[0], b[1]) + ops.rms_norm(b, a[2]),
+    "loss": lambda a, b: ops.cross_entropy(a, LABELS) + ops.cross_entropy(a, ops.softmax(b)),
+    "paddle_loss": lambda a, b: ops.c_softmax_with_cross_entropy(a * b, LABELS[:, None])[1],
+    "embedding": lambda a, b: ops.embedding(abs(LABELS) % 7, a, 3) + ops.c_embedding(b, LABELS, 1),
+    "attention": lambda a, b: ops.attention(
+        a.reshape(7, 2, 3).transpose(1, 0, 2), b[None, :, :3], b[None], is_causal=True
+    ),
+    "pieces": lambda a, b: ops.concat(ops.split(a, 3, 1)[::-1], 1) + ops.stack([a, b])[1, ..., ::1],
+    "split": lambda a, b: ops.split(a + b, [2, -1], 1)[1][1:, ::2],
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_ops_on_random_layouts_equal_numpy(name):
+    rng, function = random.Random(0), FUNCTIONS[name]
+    arrays = RNG.normal(size=(2, 7, 6))
+    expected = (
+        function(*arrays)
+        if name != "where"
+        else np.where(arrays[0] > arrays[1], arrays[0], 0) + arrays.max(0).astype("i4")
+    )
+    for mesh in MESHES * 2:
+        tensors = [
+            spmd.distribute(a, mesh, random_layout(rng, mesh, a.shape, "sum", True)) for a in arrays
+        ]
+
+        np.testing.assert_allclose(function(*tensors).full(), expected, atol=1e-9)
+
+
+def test_a_tensor_shares_no_memory_with_its_user():
+    array = np.ones(4)
+    x = spmd.distribute(array, MESH, "[dp]")
+
+    array[:] = x.local(0)[:] = x.full()[:] = 0
+    x.spec.set_dims_mapping([-1])
+
+    assert (x.full().tolist(), str(x.spec)) == ([1] * 4, "f64[4@dp]")
+
+
+@pytest.mark.parametrize("layout", ["[_, _]", "[tp, _]"])
+@pytest.mark.parametrize("bad_id", [-1, 8])
+def test_an_id_out_of_range_is_an_error_however_the_table_is_cut(layout, bad_id):
+    with pytest.raises(IndexError, match="out of range"):
+        ops.embedding(np.array([0, bad_id]), spmd.distribute(np.ones((8, 2)), MESH, layout))
+
+
+def test_layers_read_their_settings_at_each_call():
+    model = nn.Sequential(nn.Linear(6, 8, dtype="f64"), nn.LayerNorm(8))
+    arrays = {name: RNG.normal(size=p.shape) for name, p in model.named_parameters().items()}
+    x = RNG.normal(size=(3, 6))
+    with pytest.raises(spmd.ShardingError, match="has no values"):
+        model(x)
+    model.load(
+        {**arrays, "layers.0.weight": spmd.distribute(arrays["layers.0.weight"], MESH, "[tp, _]")}
+    )
+
+    model.layers[1].eps = 1e30
+
+    np.testing.assert_allclose(model(x).full(), np.tile(arrays["layers.1.bias"], (3, 1)))
+
+
+def test_mistakes_name_their_cause():
+    x = spmd.distribute(np.ones((4, 4)), MESH)
+
+    with pytest.raises(spmd.ShardingError, match="same mesh"):
+        x + spmd.distribute(np.ones((4, 4)), spmd.make_mesh(x=2))
+    with pytest.raises(spmd.ShardingError, match="does not fit f64"):
+        x.reshard("[dp]")
+    with pytest.raises(TypeError, match="a spec holds no data"):
+        x @ x.spec
+    with pytest.raises(TypeError, match="array of numbers"):
+        spmd.distribute("text", MESH)
