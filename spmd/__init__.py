@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import importlib
+import pkgutil
 from typing import TYPE_CHECKING, Any
+
+# In a clone, this folder shadows the installed package, which alone has the compiled core.
+__path__ = pkgutil.extend_path(__path__, __name__)
 
 from spmd._core import (
     Collective,

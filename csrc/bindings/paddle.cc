@@ -39,6 +39,9 @@ bool HoldsSpecs(py::handle value) {
          As<PySpec>(PySequence_Fast_GET_ITEM(value.ptr(), 0));
 }
 
+// `replicated` stands for any op, so it is told the outputs in both directions.
+bool TakesOutputs(const Schema& schema) { return !schema.is_custom && schema.Find("outputs") >= 0; }
+
 // Sorts the arguments of either call style into the op's own and the outputs:
 //   (x, y, [out,] attr, attr)     ([x, y], [[out],] {"attr": value})
 class PaddleCall : public SpecCall {
@@ -118,7 +121,10 @@ class PaddleCall : public SpecCall {
       for (; next != operands.end() && next->param == i; ++next) {
         answer.layouts.push_back(InputLayout(op.sig, next->index, strategy));
       }
-      if (type == ParamType::kTensorList) {
+      if (TakesOutputs(schema_)) {  // Paddle lists these inputs one by one, and nothing else.
+        answer.nesting.resize(answer.layouts.size(), Answer::kSingle);
+        if (type == ParamType::kTensorList) break;
+      } else if (type == ParamType::kTensorList) {
         answer.nesting.push_back(static_cast<int>(next - first));
       } else if (next != first) {
         answer.nesting.push_back(Answer::kSingle);
@@ -160,6 +166,7 @@ class PaddleCall : public SpecCall {
 };
 
 Answer Solve(const RulePtr rule, bool is_backward, const py::args& args, const py::kwargs& kwargs) {
+  is_backward = is_backward && !TakesOutputs(rule->overloads[0].schema);
   PaddleCall call(*rule, is_backward, args, kwargs);
   const Op op(rule, call.arguments());
   const auto layouts = is_backward ? call.OutputLayouts(op) : call.Layouts(op);

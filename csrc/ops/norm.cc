@@ -162,10 +162,8 @@ Signature GroupNorm(const OpCall& op, bool gives_statistics) {
                   op.has_input("running_mean") && op.Bool("use_input_stats") ? kWhole : kMap);
   for (const Operand& affine : op.inputs().subspan(1)) sig.Input(affine, {x.channels});
   sig.Output("out", x.dims, op.input("x").dtype());
-  const Factors per_group = op.has_attr("groups") ? Factors{x.batch, x.groups} : Factors();
-  for (const char* name : {"mean", "variance"}) {
-    if (gives_statistics)
-      sig.Output(name, per_group.empty() ? Factors{sig.Product({x.batch, x.groups})} : per_group);
+  if (gives_statistics) {
+    for (const char* name : {"mean", "variance"}) sig.Output(name, {x.batch, x.groups});
   }
   return sig.Build();
 }

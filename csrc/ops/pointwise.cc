@@ -4,7 +4,7 @@
 namespace spmd {
 namespace {
 
-enum Result { kSame, kFloat, kBool, kReal, kFirst };
+enum Result { kSame, kFloat, kBool, kReal, kComplex, kFirst };
 
 // Which inputs may be partial.
 enum Linear {
@@ -25,6 +25,8 @@ DType ResultOf(const OpCall& op, Result result) {
       return DType::kBool;
     case kReal:
       return RealPart(ResultType(op));
+    case kComplex:
+      return ComplexOf(ResultType(op));
     case kFirst:
       return op.Get("dtype", op.input("x").dtype());
     default:
@@ -341,6 +343,8 @@ void AddAtenWithOperands(Registry& rules) {
   table.Pure("isclose",
              "Tensor self, Tensor other, float rtol=1e-5, float atol=1e-8, bool equal_nan=False",
              kBool);
+  table.Pure("complex", "Tensor real, Tensor imag", kComplex, kTogether);
+  table.Pure("polar", "Tensor abs, Tensor angle", kComplex, kLeading);
   table.Aten("heaviside", "Tensor self, Tensor values");
   table.Aten("pow", "Operand self, Operand exponent");
   table.Aten("float_power", "Operand self, Operand exponent", [](const OpCall& op) {

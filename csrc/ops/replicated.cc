@@ -12,12 +12,12 @@ Signature Whole(const OpCall& op, const Shape& shape, DType dtype, bool is_rando
   return sig.Build();
 }
 
-// Stands for any op: the outputs are the inputs, replicated.
+// Stands for any op. Its outputs are like `outputs`, if those are given, and else like its inputs.
 Signature Replicated(const OpCall& op) {
   SignatureBuilder sig(op);
-  for (const Operand& input : op.inputs()) {
-    sig.WholeInput(input);
-    sig.Output("out", sig.Whole(input.shape()), input.dtype());
+  for (const Operand& input : op.inputs()) sig.WholeInput(input);
+  for (const Operand& model : op.has_input("outputs") ? op.inputs("outputs") : op.inputs()) {
+    sig.Output("out", sig.Whole(model.shape()), model.dtype());
   }
   return sig.Build();
 }
@@ -43,6 +43,7 @@ Signature MaskedScatter(const OpCall& op) {
 }  // namespace
 
 void AddReplicatedRules(Registry& rules) {
+  rules.Add("replicated", "Tensor[] inputs, Tensor[] outputs", Replicated);
   rules.Add("replicated", "Tensor[] inputs", Replicated);
   rules.Add("replicated", "Tensor x, Tensor? y, Tensor? z", Replicated);
   rules.Add("nonzero", "Tensor x|condition", Nonzero);

@@ -254,6 +254,19 @@ Signature MoveDims(const OpCall& op) {
   return Reorder(op, order);
 }
 
+// A last dim of size 2, for the real and imaginary parts, comes or goes.
+Signature ViewComplex(const OpCall& op, bool to_complex) {
+  const Operand& x = op.input("x", to_complex);
+  SignatureBuilder sig(op);
+  const Factors numbers = sig.Map("d", x.shape().drop_back(to_complex)),
+                parts = {numbers, sig.Whole(2)};
+  sig.Input(x, to_complex ? parts : numbers);
+  sig.Output("out", to_complex ? numbers : parts,
+             to_complex ? ComplexOf(x.dtype()) : RealPart(x.dtype()));
+  sig.LinearIn({x});
+  return sig.Build();
+}
+
 }  // namespace
 
 void AddReshapeRules(Registry& rules) {
@@ -272,6 +285,8 @@ void AddReshapeRules(Registry& rules) {
   rules.Aten("permute", "Tensor self, int[] dims", Permute);
   rules.Aten("transpose", "Tensor self, int dim0, int dim1", With(SwapDims, 0, 0));
   rules.Aten("mT", "Tensor self", With(SwapDims, -1, -2));
+  rules.Aten("view_as_complex", "Tensor self", With(ViewComplex, true));
+  rules.Aten("view_as_real", "Tensor self", With(ViewComplex, false));
   rules.Aten("t numpy_T", "Tensor self", ReverseDims);
   rules.Aten("movedim", "Tensor self, int[] source, int[] destination", MoveDims);
 }

@@ -227,7 +227,8 @@ void SignatureBuilder::CheckOutputsKeepMapFactors() const {
   }
 }
 
-// Addends of a bool do not add, and integer addends may wrap or be truncated in another dtype.
+// Bools do not add, complex numbers have no order, and integer terms may wrap or be truncated in
+// another dtype.
 void SignatureBuilder::DropNonLinearCasts() {
   for (LinearGroup& group : sig_.linear_groups) {
     if (group.is_unread) continue;
@@ -235,6 +236,9 @@ void SignatureBuilder::DropNonLinearCasts() {
       const DType from = sig_.inputs[input].type.dtype;
       if (from == DType::kBool)
         group.ops = group.ops & (ReduceOps(ReduceOp::kMax) | ReduceOp::kMin);
+      if (ClassOf(from) == DTypeClass::kComplex) {
+        group.ops = group.ops & (ReduceOps(ReduceOp::kSum) | ReduceOp::kProd);
+      }
       for (const OperandInfo& output : sig_.outputs) {
         const DType to = output.type.dtype;
         if (from != to && !output.is_placeholder && (IsExact(from) || IsExact(to))) group.ops = {};

@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
         f"  {operands('inputs')} -> {operands('outputs')}",
     ]
     lines += ["", "Factors, and what a cut does (a number is a part that stays whole):"]
-    lines += values.table([(f["name"], f["kind"], f["cut"]) for f in data["factors"]] or [["none"]])
+    lines += values.table([(f["name"], f["kind"], f["cut"]) for f in data["factors"]]) or ["  none"]
     lines += ["", f"Strategies on mesh {mesh}:"]
     lines += values.table([(*s["inputs"], "->", *s["outputs"]) for s in data["strategies"]])
     return data, "\n".join(lines)

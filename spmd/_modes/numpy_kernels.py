@@ -114,7 +114,7 @@ def attention(
         k, v = (np.repeat(a, q.shape[-3] // a.shape[-3], -3) for a in (k, v))
     scores = q @ k.swapaxes(-1, -2) * (q.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
-        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+        scores = np.where(np.tril(np.ones(scores.shape[-2:], bool)), scores, -np.inf)
     if attn_mask is not None:
         is_bool = attn_mask.dtype == bool
         scores = np.where(attn_mask, scores, -np.inf) if is_bool else scores + attn_mask

@@ -33,9 +33,11 @@ def map_arguments(convert: Callable[[Any], Any], call: Call) -> Call:
 
 def apply(op: str, call: Call) -> list[Any]:
     """Runs an op in the trace under way, or on its DistTensors, or else on plain arrays."""
-    tensors: list[Tensor] = []
-    map_arguments(lambda value: isinstance(value, Tensor) and tensors.append(value), call)
-    mode: Mode | None = TRACE.get() or next(iter(tensors), None)
+    values: list[Any] = []
+    map_arguments(values.append, call)
+    mode: Mode | None = TRACE.get()
+    if mode is None:
+        mode = next((value for value in values if isinstance(value, Tensor)), None)
     if mode is not None:
         return mode._apply(op, call)
     results = call.run()

@@ -41,12 +41,19 @@ class RuleReport:
         return "\n".join([summary, *(f"  It misses the valid cut {cut}" for cut in self.missed)])
 
 
+def _scale(array: np.ndarray) -> float:
+    """Rounding errors are relative to an output's largest value, not to each element."""
+    if array.dtype == object:  # None, for a placeholder.
+        return 0
+    return max(float(np.abs(array[np.isfinite(array)].astype(complex)).max(initial=0)), 0.1)
+
+
 def _mismatch(actual: np.ndarray, expected: np.ndarray, dtype: str, scale: float) -> str | None:
     if actual.shape != expected.shape:
         return f"has shape {list(actual.shape)}, not {list(expected.shape)}"
     tolerance = 0 if is_exact(dtype) else _TOLERANCES.get(dtype, _LOW_PRECISION_TOLERANCE)
     agrees = actual == expected
-    if tolerance:
+    if tolerance and not agrees.all():
         agrees = np.isclose(actual, expected, tolerance, tolerance * scale, equal_nan=True)
     if agrees.all():
         return None
@@ -67,6 +74,7 @@ class Checker:
         results = as_list(map_arguments(self._copy, call).run())
         self.xp = _library_of([*arguments, *results])
         self.expected = [self._whole(result) for result in results]
+        self.scales = [_scale(whole) for whole in self.expected]
 
     def shuffled(self) -> Checker:
         """A checker on the same example with its floats in another order."""
@@ -99,9 +107,7 @@ class Checker:
     def _compare(
         self, index: int, actual: np.ndarray, expected: np.ndarray, dtype: str
     ) -> str | None:
-        whole = self.expected[index]
-        finite = np.abs(whole[np.isfinite(whole)].astype(complex))
-        return _mismatch(actual, expected, dtype, max(float(finite.max(initial=0)), 0.1))
+        return _mismatch(actual, expected, dtype, self.scales[index])
 
     def fault(self, op: Inference) -> str | None:
         """What is wrong with a strategy, if anything."""

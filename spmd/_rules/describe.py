@@ -20,7 +20,17 @@ _GUESSES: dict[str, list[Any]] = {
     "Scalar": [_SIZE, 2 * _SIZE],
     "str": ["sum", "ij,jk->ik"],
     "dtype": ["f32"],
-    "int[]": [[1], [1, 0], [_SIZE], [_SIZE, _SIZE], [4, 4], [0], [1, 1], [1, 1, 1, 1]],
+    "int[]": [
+        [1],
+        [1, 0],
+        [_SIZE],
+        [_SIZE, _SIZE],
+        [4, 4],
+        [0],
+        [1, 1],
+        [1, 1, 1, 1],
+        [0, 0, 1, 1],
+    ],
     "any": [1, [1]],
 }
 
@@ -47,19 +57,30 @@ def _by_total_index(choices: list[list[Any]]) -> Iterator[list[Any]]:
 
 
 def example_arguments(op: str, mesh: ProcessMesh) -> dict[str, Any] | None:
-    """Small arguments that the op's rule accepts, found by trial, or None."""
-    required = [(name, kind) for name, kind, needed in _core.get_spmd_rule(op)._params if needed]
+    """Small arguments, found by trial, that the op's rule accepts and if possible can cut."""
+    params = _core.get_spmd_rule(op)._params
     specs = [DistTensorSpec(shape)._placed(mesh, None) for shape in _SHAPES]
     guesses = {**_GUESSES, "Tensor": specs, "Operand": specs, "Tensor[]": [[s, s] for s in specs]}
-    candidates = _by_total_index([guesses[kind] for _, kind in required])
-    for values in itertools.islice(candidates, _MOST_TRIES):
-        arguments = {name: value for (name, _), value in zip(required, values, strict=True)}
+    required = {name: guesses[kind] for name, kind, is_required in params if is_required}
+    extras: list[dict[str, Any]] = [{}]
+    extras += [
+        {n: guesses[kind][0]} for n, kind, _ in params if n not in required and kind in guesses
+    ]
+    candidates = (
+        {**dict(zip(required, values, strict=True)), **extra}
+        for values in _by_total_index(list(required.values()))
+        for extra in extras
+    )
+    accepted = None
+    for arguments in itertools.islice(candidates, _MOST_TRIES):
         try:
-            _core.infer(op, mesh=mesh, **arguments)
+            inference = _core.infer(op, mesh=mesh, **arguments)
         except (ShardingError, TypeError):
             continue
-        return arguments
-    return None
+        if describe_factors(inference)["factors"]:
+            return arguments
+        accepted = accepted or arguments
+    return accepted
 
 
 def describe_factors(inference: Inference) -> dict[str, Any]:

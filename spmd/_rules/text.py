@@ -50,7 +50,8 @@ class TextRule:
         )
 
     def _read(self, text: str) -> Term:
-        term, rest = [], text.strip()
+        term: Term = []
+        rest = text.strip()
         while rest:
             match = _DIM.match(rest)
             if match is None or len(term) > 64:

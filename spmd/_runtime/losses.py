@@ -40,6 +40,7 @@ def cross_entropy(local: Local, scores: int, is_soft: int, reduction: int) -> St
     if is_weighted:
         weight = local.input("weight").reshape([x.shape[axis]] + [1] * (x.ndim - axis - 1))
 
+    counts: Array
     label, counts = (local.input("label"), 1.0) if is_soft else _one_hot(local, x, axis)
     smoothing = local.attr("label_smoothing", 0.0)
     even = counts * smoothing / local.shard.global_size("classes")
@@ -71,5 +72,5 @@ def cross_entropy(local: Local, scores: int, is_soft: int, reduction: int) -> St
         return loss.sum() if reduction == TOTAL else loss
     if is_soft:
         return loss.sum() / local.shard.global_size("batch")
-    count = sums.get("counts", counts).sum()
+    count = (sums["counts"] if is_weighted else counts).sum()
     return loss.sum() / ((yield count) if local.shard.is_cut("batch") else count)

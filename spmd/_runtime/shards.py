@@ -17,31 +17,42 @@ from spmd import _core
 from spmd._core import DistTensorSpec
 from spmd._runtime.arrays import Array, Arrays, Shards, is_exact
 
+Runs = tuple[tuple[int, int], ...]  # A dim's indices, as (start, length).
+
 
 class Block:
-    """The elements that one rank holds: for each dim, their ascending global indices."""
+    """The elements that one rank holds."""
 
     def __init__(self, spec: DistTensorSpec, rank: int) -> None:
         self.runs = tuple(tuple(runs) for runs in spec._runs(rank))
-        self.indices = [
-            np.concatenate([np.arange(start, start + length) for start, length in runs])
-            for runs in self.runs
-        ]
-        self.shape = [len(indices) for indices in self.indices]
+        self.shape = [sum(length for _, length in runs) for runs in self.runs]
 
     def overlap(self, other: Block) -> tuple[Any, Any]:
         """Where the elements that both hold lie in this block, and in the other."""
-        common = [
-            np.intersect1d(a, b, assume_unique=True, return_indices=True)
-            for a, b in zip(self.indices, other.indices, strict=True)
-        ]
-        return _selector([c[1] for c in common]), _selector([c[2] for c in common])
+        common = [_positions(a, b) for a, b in zip(self.runs, other.runs, strict=True)]
+        return _selector([c[0] for c in common]), _selector([c[1] for c in common])
 
     def take_from(self, whole: Array) -> Array:
-        return whole[_selector(self.indices)]
+        return whole[_selector([_indices(runs) for runs in self.runs])]
 
 
-def _selector(indices: Sequence[np.ndarray]) -> Any:
+def _indices(runs: Runs) -> Any:
+    if len(runs) == 1:
+        return range(runs[0][0], sum(runs[0]))
+    return np.concatenate([np.arange(start, start + length) for start, length in runs])
+
+
+def _positions(a: Runs, b: Runs) -> tuple[Any, Any]:
+    first, second = _indices(a), _indices(b)
+    if len(a) > 1 or len(b) > 1:
+        return np.intersect1d(first, second, assume_unique=True, return_indices=True)[1:]
+    start, stop = max(first.start, second.start), min(first.stop, second.stop)
+    return range(start - first.start, stop - first.start), range(
+        start - second.start, stop - second.start
+    )
+
+
+def _selector(indices: Sequence[Any]) -> Any:
     """Indexes an array with the outer product of `indices`, by slices where it can."""
     if all(len(i) == 0 or i[-1] - i[0] + 1 == len(i) for i in indices):
         return (*(slice(int(i[0]), int(i[-1]) + 1) if len(i) else slice(0) for i in indices), ...)

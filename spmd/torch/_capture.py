@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import functools
 import operator
 import warnings
 import weakref
@@ -57,13 +58,21 @@ def named_arguments(
     return named
 
 
+@functools.cache
+def _decompositions() -> dict[Any, Any]:
+    table = torch.export.default_decompositions()
+    return {op: function for op, function in table.items() if op.namespace == "aten"}
+
+
 def _export(module: torch.nn.Module, args: Any, kwargs: Any) -> torch.export.ExportedProgram:
     # Export would merge two arguments that are one tensor, as input_ids and labels often are.
     args, kwargs = pytree.tree_map_only(torch.Tensor, lambda t: t.detach().clone(), (args, kwargs))
+    # An op with a rule stays whole. One without is split, if PyTorch can, into simpler ones.
+    table = {op: f for op, f in _decompositions().items() if not contains_spmd_rule(str(op))}
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
-            return torch.export.export(module, args, kwargs, strict=False).run_decompositions({})
+            return torch.export.export(module, args, kwargs, strict=False).run_decompositions(table)
     except Exception as error:
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
         hint = " Pass use_cache=False." if "Cache" in str(error) else ""

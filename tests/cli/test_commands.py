@@ -54,7 +54,7 @@ def test_propagate_uses_the_models_pins_only_if_given_none(as_json):
     [
         PINS.encode(),
         PINS.encode("utf-16"),
-        b"\xef\xbb\xbf# pins\r\n\r\n input_ids = [dp, None] \r\n'*.mlp.c_proj.weight=[tp,-]' # row\r\n",
+        b"\xef\xbb\xbf# a\r\n\r\n input_ids = [dp, None] \r\n'*.mlp.c_proj.weight=[tp,-]' # b\r\n",
         b'{"input_ids": ["dp", null], "*.mlp.c_proj.weight": "[tp, _]"}',
     ],
 )

@@ -66,12 +66,14 @@ def test_flat_inputs_give_flat_answers_and_nested_ones_are_kept():
     assert out.multi_dims_mapping == [[0, 1]]
 
 
-def test_replicated_gathers_everything():
-    ins, outs = spmd.get_spmd_rule("replicated").infer_forward(
-        [spec([6], [0]), spec([6], [-1], [1])], {}
-    )
+@pytest.mark.parametrize("direction", ["infer_forward", "infer_backward"])
+def test_replicated_takes_inputs_and_outputs_and_gathers_everything(direction):
+    infer = getattr(spmd.get_spmd_rule("replicated"), direction)
 
-    assert [(a.dims_mapping, a.partial) for a in (*ins[0], *outs)] == [([-1], {})] * 4
+    ins, outs = infer([spec([6], [0]), spec([6], [-1], [1])], [spec([6, 6], [0, 1])])
+
+    assert mappings((ins, outs)) == [[-1], [-1], [-1, -1]]
+    assert not ins[1]._is_partial()
 
 
 @pytest.mark.parametrize("attrs", [{"padding_idx": 1}, {"sparse": True}])

@@ -9,6 +9,7 @@ they decompose into. `spmd.check_rule` then runs every strategy of each recorded
 import argparse
 import itertools
 import json
+import multiprocessing
 import random
 import sys
 import warnings
@@ -57,6 +58,12 @@ class Tally:
     refused: list = field(default_factory=list)
     missed: dict = field(default_factory=lambda: defaultdict(list))
     seen: set = field(default_factory=set)
+
+    def add(self, other):
+        for name in ("samples", "calls", "strategies", "ops", "wrong", "refused"):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        for name, cuts in other.missed.items():
+            self.missed[name] += cuts
 
 
 def is_checkable(op, args, kwargs):
@@ -137,6 +144,10 @@ def check(infos, most_samples=None, seed=0):
     return tally
 
 
+def check_numbered(index, most_samples):
+    return check([op_db[index]], most_samples)
+
+
 def infos_with_rules():
     return [info for info in op_db if has_rule(info)]
 
@@ -147,9 +158,15 @@ def main():
     parser.add_argument("--samples", type=int, help="at most this many for each op (default: all)")
     parser.add_argument("--verbose", action="store_true", help="list refusals and missed cuts")
     args = parser.parse_args()
-    torch.set_num_threads(1)
-    infos = [info for info in infos_with_rules() if not args.names or info.name in args.names]
-    tally = check(infos, args.samples)
+    chosen = [
+        i
+        for i, info in enumerate(op_db)
+        if has_rule(info) and info.name in (args.names or [info.name])
+    ]
+    tally = Tally()
+    with multiprocessing.Pool(initializer=torch.set_num_threads, initargs=[1]) as pool:
+        for part in pool.starmap(check_numbered, [(index, args.samples) for index in chosen], 1):
+            tally.add(part)
 
     missed = {name: cuts for name, cuts in tally.missed.items() if cuts}
     details = [f"missed {name}: {len(cuts)}, as {cuts[0]}" for name, cuts in missed.items()]
