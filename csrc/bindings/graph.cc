@@ -125,9 +125,13 @@ void BindGraph(py::module_& module) {
       .def("add_output", [](Graph& self, const std::string& name,
                             const PyValue& value) { return self.AddOutput(name, value.id); })
       .def("has",
-           [](const Graph& self, const std::string& name) { return self.Find(name) != nullptr; })
+           [](const Graph& self, py::handle name) {
+             return self.Find(std::string(ToText(name, "a name"))) != nullptr;
+           })
       .def("get",
-           [](const Graph& self, const std::string& name) { return ToList(self.Get(name).values); })
+           [](const Graph& self, py::handle name) {
+             return ToList(self.Get(std::string(ToText(name, "a name"))).values);
+           })
       .def("first_difference", &FirstDifference)
       .def("value_names",
            [](const Graph& self) {

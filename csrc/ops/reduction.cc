@@ -108,6 +108,12 @@ Signature Locate(const OpCall& op, bool gives_values) {
   return r.sig.Build();
 }
 
+Signature Median(const OpCall& op) {
+  Reducing r(op, kWhole);
+  r.sig.Output("out", {});
+  return r.sig.Build();
+}
+
 // With no range given, the bins depend on all the data.
 Signature Histogram(const OpCall& op) {
   Reducing r(op, op.Number("min") != op.Number("max") ? kReduce : kWhole);
@@ -157,7 +163,11 @@ void AddReductionRules(Registry& rules) {
   rules.Aten("amin", dims, With(Reduce, kMin, true));
   rules.Aten("max", "Tensor self", With(Reduce, kMax, true));
   rules.Aten("min", "Tensor self", With(Reduce, kMin, true));
+  rules.Aten("median nanmedian", "Tensor self", Median);
   rules.Aten("max min", "Tensor self, int dim, bool keepdim=False", With(Locate, true));
+  rules.Aten("median nanmedian mode", "Tensor self, int dim=-1, bool keepdim=False",
+             With(Locate, true));
+  rules.Aten("kthvalue", "Tensor self, int k, int dim=-1, bool keepdim=False", With(Locate, true));
   rules.Aten("argmax argmin", "Tensor self, int? dim, bool keepdim=False", With(Locate, false));
   rules.Aten("any", dims, With(Quantify, kMax));
   rules.Aten("all", dims, With(Quantify, kMin));

@@ -72,6 +72,18 @@ Signature Differences(const OpCall& op) {
   return sig.Build();
 }
 
+// The place of each value in a sorted last dim, which is a sum over that dim's pieces.
+Signature Search(const OpCall& op) {
+  const Operand &sorted = op.input("sorted", 1),
+                &x = op.input("x", sorted.rank() > 1 ? sorted.rank() : 0);
+  SignatureBuilder sig(op);
+  const Factors dims = sig.Map("d", x.shape());
+  sig.Input(x, dims);
+  sig.Input(sorted, {dims.slice(0, sorted.rank() - 1), sig.Reduce("sorted")});
+  sig.Output("out", dims, op.Bool("out_int32") ? DType::kI32 : DType::kI64);
+  return sig.Build();
+}
+
 enum Transform { kComplexToComplex, kRealToComplex, kComplexToReal };
 
 Signature Fourier(const OpCall& op, Transform transform) {
@@ -117,6 +129,10 @@ void AddScanRules(Registry& rules) {
   rules.Aten("flip", "Tensor self, int[] dims", Rearrange);
   rules.Aten("diff", "Tensor self, int n=1, int dim=-1, Tensor? prepend, Tensor? append",
              Differences);
+  const std::string sides = "bool out_int32=False, bool right=False";
+  rules.Aten("bucketize", "Tensor self, Tensor sorted|boundaries, " + sides, Search);
+  rules.Aten("searchsorted", "Tensor sorted|sorted_sequence, Tensor self, " + sides + ", str? side",
+             Search);
   const std::string fourier = "Tensor self, int[] dim, int normalization, ";
   rules.Aten("_fft_c2c", fourier + "bool forward", With(Fourier, kComplexToComplex));
   rules.Aten("_fft_r2c", fourier + "bool onesided", With(Fourier, kRealToComplex));

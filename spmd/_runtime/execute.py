@@ -27,7 +27,8 @@ def _idle_results(local: Local) -> list[Array] | None:
     specs, shapes = local.op.outputs, local.output_shapes
     reduction = local.shard._empty_reduction
     has_data = [not is_placeholder for is_placeholder in local.op._placeholders]
-    is_empty = all(0 in shape for shape, real in zip(shapes, has_data, strict=True) if real)
+    sized = [shape for shape, real in zip(shapes, has_data, strict=True) if real]
+    is_empty = all(0 in shape and -1 not in shape for shape in sized)
     has_no_terms = reduction and not local.op._has_addend
     if local.op._statistics or not (has_no_terms or is_empty):
         return None

@@ -12,6 +12,7 @@ from spmd._core import Value, get_spmd_rule
 from spmd._runtime.call import Call
 
 aten = torch.ops.aten
+_READ_STRIDES = (aten.as_strided.default, aten.view_as_complex.default, aten.view.dtype)
 
 
 def op_name(target: Any) -> str:
@@ -27,7 +28,7 @@ def _runnable(target: Any) -> Callable[..., Any]:
             kwargs["device"] = "cpu"
         if target in (aten.view.default, aten._unsafe_view.default):
             return aten.reshape.default(kwargs["self"], kwargs["size"])
-        if target in (aten.as_strided.default, aten.view_as_complex.default, aten.view.dtype):
+        if target in _READ_STRIDES or getattr(target, "namespace", None) != "aten":
             args, kwargs = pytree.tree_map_only(torch.Tensor, _compact, (args, kwargs))
         return target(*args, **kwargs)
 

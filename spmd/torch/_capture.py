@@ -125,6 +125,8 @@ class _Importer:
             elif source.kind == InputKind.CONSTANT_TENSOR:
                 constant = program.constants[source.target]
                 value = graph._add_constant(source.target, _spec(constant), constant)
+            elif source.kind == InputKind.TOKEN:  # It orders ops that have side effects.
+                value = graph._add_constant("token", _NO_DATA, torch.empty(0))
             else:
                 raise ShardingError(f"capture does not support {source.kind.name} {node.name}.")
             self.values[node] = value
@@ -135,6 +137,12 @@ class _Importer:
             return args[0][args[1]]
         if node.target is aten._assert_tensor_metadata.default:
             return None
+        # Copies, and the spelling of views, depend on strides and so on the device. Leaving them
+        # out lets a plan made on the meta device run the real module.
+        if node.target is aten.clone.default:
+            return args[0]
+        if node.target in (aten.view.default, aten._unsafe_view.default):
+            node.target, args = aten.view.default, (args[0], list(node.meta["val"].shape))
 
         op = op_name(node.target)
         scope = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("",))[0]

@@ -57,6 +57,18 @@ def test_cut_experts_are_never_gathered(dtype):
     torch.testing.assert_close(result.loss, model(**inputs).loss, rtol=2e-2, atol=0)
 
 
+def test_a_plan_made_on_the_meta_device_runs_the_real_model():
+    model, inputs = architectures.build("llama")
+    with torch.device("meta"):
+        ghost, ids = architectures.MODELS["llama"]().eval(), inputs["input_ids"].to("meta")
+    graph = spmd.torch.capture(ghost, (), {**inputs, "input_ids": ids, "labels": ids})
+    plan = spmd.propagate(graph, MESHES[1], random_pins(random.Random(0), graph, MESHES[1]))
+
+    result = spmd.torch.simulate(model, plan, **inputs)
+
+    torch.testing.assert_close(result.loss, model(**inputs).loss)
+
+
 def test_llama_on_the_meta_device_gets_megatrons_layout_from_two_pins():
     config = hf.LlamaConfig(num_hidden_layers=2, num_key_value_heads=8)
     with torch.device("meta"):

@@ -93,6 +93,14 @@ def test_an_op_with_no_rule_runs_replicated_and_is_listed():
     torch.testing.assert_close(result, torch.linalg.matrix_exp(x) + 1)
 
 
+def test_an_op_with_side_effects_is_kept():
+    x = torch.randn(4, 4)
+
+    _, result = run(torch.linalg.inv, (x,), ["[dp, _]"])
+
+    torch.testing.assert_close(result, torch.linalg.inv(x))
+
+
 def test_a_library_op_runs_on_shards_once_it_has_a_rule():
     shapes = []
 
