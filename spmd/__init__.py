@@ -31,7 +31,8 @@ from spmd._core import (
 )
 from spmd._graph.graph import Graph
 from spmd._graph.plan import Plan, propagate
-from spmd._modes.dynamic import DistTensor, distribute, record, spec_of
+from spmd._interop import spec_of
+from spmd._modes.dynamic import DistTensor, distribute, record
 from spmd._modes.static import trace
 from spmd._rules.check import RuleReport, check_rule
 from spmd._rules.custom import register_rule
@@ -40,6 +41,7 @@ from spmd._rules.describe import strategies
 from . import models, nn, ops
 
 if TYPE_CHECKING:
+    from . import jax as jax
     from . import torch as torch
 
 get_phi_spmd_rule = get_spmd_rule
@@ -83,6 +85,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "torch":
-        return importlib.import_module("spmd.torch")
+    if name in ("jax", "torch"):
+        return importlib.import_module(f"spmd.{name}")
     raise AttributeError(f"module 'spmd' has no attribute {name!r}")

@@ -53,15 +53,17 @@ def leaves(tree: Any, path: str) -> list[tuple[str, Any]]:
     return found
 
 
-def positional_names(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Iterator[str]:
-    """The name of each of `args` in `function`: its parameter's, or `args[0]` under `*args`."""
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     try:
-        signature = inspect.signature(function)
+        return inspect.signature(function)
     except ValueError:  # A function written in C.
-        yield from (f"args[{index}]" for index in range(len(args)))
-        return
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
+def positional_names(
+    signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Iterator[str]:
+    """The name of each of `args` in a call: its parameter's, or `args[0]` under `*args`."""
     signature.bind(*args, **kwargs)
     for parameter in list(signature.parameters.values())[: len(args)]:
         if parameter.kind is parameter.VAR_POSITIONAL:

@@ -1,7 +1,7 @@
 // Graphs and plans. These classes are private: spmd.Graph and spmd.Plan wrap them.
 #include "bindings/call.h"
 #include "bindings/inference.h"
-#include "graph/program.h"
+#include "graph/backward.h"
 #include "graph/propagate.h"
 #include "ops/builtin.h"
 
@@ -17,6 +17,7 @@ struct PyValue {
 struct PyPlan {
   Plan plan;
   Program program;
+  std::optional<BackwardProgram> backward;
 };
 
 constexpr std::string_view kValueKinds[] = {"input", "parameter", "constant", "result"};
@@ -67,7 +68,8 @@ py::list AddFallback(Graph& graph, const std::string& name, const std::string& o
   return OutputsOf(graph, graph.AddFallback(name, op, ids, ToTypes(results)));
 }
 
-PyPlan PropagatePins(std::shared_ptr<Graph> graph, py::handle mesh_object, const py::list& items) {
+PyPlan PropagatePins(std::shared_ptr<Graph> graph, py::handle mesh_object, const py::list& items,
+                     bool training) {
   const MeshPtr mesh = ToMesh(mesh_object);
   std::vector<Pin> pins;
   for (py::handle item : items) {
@@ -79,6 +81,7 @@ PyPlan PropagatePins(std::shared_ptr<Graph> graph, py::handle mesh_object, const
   const py::gil_scoped_release release;
   PyPlan result = {Propagate(graph, mesh, pins), {}};
   result.program = Schedule(result.plan);
+  if (training) result.backward = Differentiate(result.plan, result.program);
   return result;
 }
 
@@ -104,6 +107,48 @@ py::list Instructions(const PyPlan& self) {
   return instructions;
 }
 
+PySpec SpecIn(const PyPlan& self, int value, const Layout& layout) {
+  return Spec{self.plan.graph->values()[value].type, layout, self.plan.mesh};
+}
+
+// None, or (loss, {source: (slot, spec)}, dropped slots, instructions). An instruction is ("move"
+// or "finish" or "regather", from slot, to slot, from spec, to spec) or ("run", node, slots,
+// slots).
+py::object Backward(const PyPlan& self) {
+  if (!self.backward) return py::none();
+  const BackwardProgram& program = *self.backward;
+  py::list instructions;
+  for (const auto& instruction : program.instructions) {
+    if (const auto* move = std::get_if<BackwardProgram::Move>(&instruction)) {
+      instructions.append(
+          py::make_tuple(move->is_last ? "finish" : "move", move->from_slot, move->to_slot,
+                         SpecIn(self, move->value, program.slot_layouts[move->from_slot]),
+                         SpecIn(self, move->value, program.slot_layouts[move->to_slot])));
+    } else if (const auto* again = std::get_if<BackwardProgram::Regather>(&instruction)) {
+      const Program::Move& gather = again->move;
+      instructions.append(py::make_tuple(
+          "regather", gather.value, gather.to_slot, PySpec(self.plan.spec(gather.value)),
+          SpecIn(self, gather.value, self.program.slot_layouts[gather.to_slot])));
+    } else {
+      const auto& run = std::get<BackwardProgram::Run>(instruction);
+      instructions.append(
+          py::make_tuple("run", run.node, ToList(run.input_slots), ToList(run.output_slots)));
+    }
+  }
+  py::dict gradients;
+  for (const auto& [value, slot] : program.gradients) {
+    gradients[py::int_(value)] =
+        py::make_tuple(slot, SpecIn(self, value, program.slot_layouts[slot]));
+  }
+  return py::make_tuple(program.loss, gradients, ToList(program.dropped_slots), instructions);
+}
+
+py::list Collectives(const PyPlan& self) {
+  py::list all = ToList(ListCollectives(self.plan, self.program));
+  if (self.backward) all += ToList(ListCollectives(self.plan, self.program, *self.backward));
+  return all;
+}
+
 }  // namespace
 
 void BindGraph(py::module_& module) {
@@ -114,9 +159,11 @@ void BindGraph(py::module_& module) {
   py::class_<Graph, std::shared_ptr<Graph>>(module, "Graph")
       .def(py::init<>())
       .def("add_source",
-           [](Graph& self, const std::string& name, py::handle spec, std::string_view kind) {
+           [](Graph& self, const std::string& name, py::handle spec, std::string_view kind,
+              bool takes_gradient) {
              const auto index = std::ranges::find(kValueKinds, kind) - kValueKinds;
-             return ValueOf(self, self.AddSource(name, ToSpec(spec, name).type, ValueKind(index)));
+             return ValueOf(self, self.AddSource(name, ToSpec(spec, name).type, ValueKind(index),
+                                                 takes_gradient));
            })
       .def("add_alias", [](Graph& self, const std::string& name,
                            const PyValue& value) { self.AddAlias(name, value.id); })
@@ -154,8 +201,8 @@ void BindGraph(py::module_& module) {
              if (value >= self.plan.layouts.size()) Fail("the plan has no value ", value, ".");
              return PySpec(self.plan.spec(static_cast<int>(value)));
            })
-      .def("collectives",
-           [](const PyPlan& self) { return ToList(ListCollectives(self.plan, self.program)); })
+      .def("collectives", &Collectives)
+      .def("backward", &Backward)
       .def("instructions", &Instructions);
 
   module.def("propagate", &PropagatePins);

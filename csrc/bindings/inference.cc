@@ -206,7 +206,8 @@ void BindCollective(py::module_& module) {
       .def_property_readonly(
           "op",
           [](const Collective& self) { return self.op ? py::cast(NameOf(*self.op)) : py::none(); })
-      .def_property_readonly("phase", [](const Collective&) { return "forward"; })
+      .def_property_readonly(
+          "phase", [](const Collective& self) { return self.is_backward ? "backward" : "forward"; })
       .def_property_readonly("node",
                              [](const Collective& self) {
                                return self.node.empty() ? py::none() : py::cast(self.node);

@@ -125,12 +125,15 @@ void DefAttrViews(Class& cls, AttrOf attr_of) {
   DefValueEquality(cls);
 }
 
-py::tuple SaveAttr(const PyDistAttr& attr) {
+py::list CutsToPython(const Layout& layout) {
   py::list cuts;
-  for (const Cut& cut : attr.layout.cuts)
-    cuts.append(py::make_tuple(cut.dim, cut.axis, cut.blocks));
-  return py::make_tuple(GetMesh(attr), attr.layout.rank, cuts, ToList(attr.layout.partial),
-                        NameOf(attr.layout.op));
+  for (const Cut& cut : layout.cuts) cuts.append(py::make_tuple(cut.dim, cut.axis, cut.blocks));
+  return cuts;
+}
+
+py::tuple SaveAttr(const PyDistAttr& attr) {
+  return py::make_tuple(GetMesh(attr), attr.layout.rank, CutsToPython(attr.layout),
+                        ToList(attr.layout.partial), NameOf(attr.layout.op));
 }
 
 PyDistAttr RestoreAttr(const py::tuple& state) {
@@ -244,6 +247,8 @@ Made by mesh.spec("f32[8@dp, 16]"), DistTensorSpec(shape, dist_attr) or DistTens
                              })
       .def_property_readonly("_mesh",
                              [](const PySpec& self) { return PyMesh{self.Checked().mesh}; })
+      .def_property_readonly("_cuts",
+                             [](const PySpec& self) { return CutsToPython(self.Checked().layout); })
       .def("_runs", &Runs)
       .def("_placed", &Place)
       .def("__repr__",

@@ -55,12 +55,14 @@ std::string Graph::FreeName(const std::string& wanted) {
   return name;
 }
 
-int Graph::AddSource(const std::string& name, TensorType type, ValueKind kind) {
+int Graph::AddSource(const std::string& name, TensorType type, ValueKind kind,
+                     bool takes_gradient) {
   InContext([&] { return name; }, [&] { CheckShape(type.shape); });
   const int id = static_cast<int>(values_.size());
   const std::string given = kind == ValueKind::kConstant ? FreeName(name) : name;
   AddName(given, {id});
-  values_.push_back({given, std::move(type), kind});
+  takes_gradient = takes_gradient && !IsExact(type.dtype);
+  values_.push_back({given, std::move(type), kind, -1, takes_gradient});
   return id;
 }
 
@@ -71,6 +73,7 @@ int Graph::Append(const std::string& name, std::shared_ptr<const Op> op,
   const int id = static_cast<int>(nodes_.size());
   Node node = {FreeName(name), std::move(op), {}, {}};
   for (const Operand& input : node.op->call.inputs()) node.inputs.push_back(tensors[input.source]);
+  node.stops_gradient = node.op->call.name() == "aten.detach";
   const auto& outputs = node.op->sig.outputs;
   for (const OperandInfo& output : outputs) {
     node.outputs.push_back(static_cast<int>(values_.size()));

@@ -15,7 +15,8 @@ struct Value {
   std::string name;
   TensorType type;
   ValueKind kind;
-  int node = -1;  // The one that makes a result.
+  int node = -1;                // The one that makes a result.
+  bool takes_gradient = false;  // Of a source.
 };
 
 using ValueIds = SmallVector<int, 3>;
@@ -25,6 +26,7 @@ struct Node {
   std::shared_ptr<const Op> op;  // Shared by nodes that make the same call.
   ValueIds inputs, outputs;
   bool is_fallback = false;  // It has no rule, and runs replicated.
+  bool stops_gradient = false;
 };
 
 struct Name {
@@ -35,7 +37,7 @@ struct Name {
 // Ops on tensors, in the order that they run. A graph knows no mesh and no layout.
 class Graph {
  public:
-  int AddSource(const std::string& name, TensorType type, ValueKind kind);
+  int AddSource(const std::string& name, TensorType type, ValueKind kind, bool takes_gradient);
   // Gives a value one more name, as a tied weight has.
   void AddAlias(const std::string& name, int value);
 

@@ -80,8 +80,10 @@ Signature ClassLoss(const OpCall& op, Scores scores) {
   sig.Output("loss", reduction ? Factors() : samples, x.dtype());
   CombineClasses(sig, classes, samples, scores, is_soft ? 1 : 2 * op.has_input("weight"),
                  x.dtype());
-  if (reduction == kMean && !is_soft)
-    sig.AllReduce("the count of labels", samples, {}, kSum, StatisticType(x.dtype()));
+  if (reduction == kMean && !is_soft) {
+    sig.AllReduce("the count of labels", samples, {}, kSum, StatisticType(x.dtype())).is_constant =
+        true;
+  }
   sig.Kernel("cross_entropy", reduction == kMean ? dims : Factors{classes},
              {scores, is_soft, reduction});
   return sig.Build();

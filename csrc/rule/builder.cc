@@ -160,12 +160,13 @@ void SignatureBuilder::LinearIn(const SmallVector<InputRef, 4>& inputs, ReduceOp
   for (InputRef input : inputs) group.inputs.push_back(Resolve(input).index);
 }
 
-void SignatureBuilder::AllReduce(std::string_view name, const Factors& over, const Factors& dims,
-                                 ReduceOp op, DType dtype, int64_t count) {
+Statistic& SignatureBuilder::AllReduce(std::string_view name, const Factors& over,
+                                       const Factors& dims, ReduceOp op, DType dtype,
+                                       int64_t count) {
   Statistic statistic = {std::string(name), {}, {}, count, op, dtype};
   for (Factor factor : over) statistic.over.append(Members(factor));
   for (Factor factor : dims) statistic.dims.append(Members(factor));
-  sig_.statistics.push_back(std::move(statistic));
+  return sig_.statistics.emplace_back(std::move(statistic));
 }
 
 void SignatureBuilder::Bind(std::string_view param, std::function<Attr(const Shard&)> value) {

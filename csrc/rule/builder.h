@@ -98,8 +98,8 @@ class SignatureBuilder {
   // The op commutes with a pending reduction that these inputs, and only they, share.
   void LinearIn(const SmallVector<InputRef, 4>& inputs, ReduceOps ops = ReduceOp::kSum);
   // When `over` is cut, the op all-reduces `count` values for each index of `dims`.
-  void AllReduce(std::string_view name, const Factors& over, const Factors& dims, ReduceOp op,
-                 DType dtype, int64_t count = 1);
+  Statistic& AllReduce(std::string_view name, const Factors& over, const Factors& dims, ReduceOp op,
+                       DType dtype, int64_t count = 1);
   // Gives each rank its own value of an attr, if this spelling of the op has it.
   void Bind(std::string_view param, std::function<Attr(const Shard&)> value);
   // Binds an attr that holds the first output's shape.

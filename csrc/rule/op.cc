@@ -39,14 +39,19 @@ void ShardedOp::AppendMoves(std::vector<Collective>& out, int i, const Layout& g
   }
 }
 
-void ShardedOp::AppendStatistics(std::vector<Collective>& out, const std::string& node) const {
-  for (const Statistic& statistic : op->sig.statistics) {
+void ShardedOp::AppendStatistics(std::vector<Collective>& out, const std::string& node,
+                                 bool is_backward) const {
+  const auto& statistics = op->sig.statistics;
+  for (int i = 0; i < statistics.size(); ++i) {
+    const Statistic& statistic = statistics[is_backward ? statistics.size() - 1 - i : i];
+    if (is_backward && (statistic.op != ReduceOp::kSum || statistic.is_constant)) continue;
     Layout pending = Layout::Replicated(1);
     pending.SetPartial(StatisticAxes(statistic, strategy, *mesh), statistic.op);
     if (pending.partial.empty()) continue;
     const Step step = {StepKind::kAllReduce, pending.partial, pending, Layout::Replicated(1)};
     AppendCollectives(out, {&step, 1}, StatisticBuffer(op->sig, statistic, strategy, *mesh), *mesh,
-                      Cat(op->call.name(), " combines ", statistic.name, " across its shards"),
+                      Cat(op->call.name(), " combines ", is_backward ? "the gradient of " : "",
+                          statistic.name, " across its shards"),
                       node);
   }
 }

@@ -27,6 +27,7 @@ struct Collective {
   std::optional<ReduceOp> op;
   std::string node;
   std::string reason;
+  bool is_backward = false;
 
   friend bool operator==(const Collective&, const Collective&) = default;
 };
@@ -52,8 +53,10 @@ struct ShardedOp {
   // The collectives that bring an input from `given` to the layout needed.
   void AppendMoves(std::vector<Collective>& out, int input, const Layout& given,
                    const std::string& node = "") const;
-  // The all-reduces inside the op, in the order that its kernel issues them.
-  void AppendStatistics(std::vector<Collective>& out, const std::string& node = "") const;
+  // The all-reduces inside the op, in the order that its kernel issues them. In backward, the
+  // sums that depend on its first input are all-reduced again, last first.
+  void AppendStatistics(std::vector<Collective>& out, const std::string& node = "",
+                        bool is_backward = false) const;
 };
 
 }  // namespace spmd

@@ -94,6 +94,7 @@ struct Statistic {
   int64_t count;
   ReduceOp op;
   DType dtype;
+  bool is_constant = false;  // It does not depend on the op's first input.
 };
 
 // An attr whose value differs from rank to rank.

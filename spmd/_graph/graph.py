@@ -31,6 +31,7 @@ class Graph:
         self._calls: list[Call] = []  # One for each node.
         self._sources: dict[str, dict[str, Value]] = {"input": {}, "parameter": {}}
         self._constants: dict[int, Any] = {}  # Arrays, by value id.
+        self._trainable: set[int] = set()
         self._outputs: dict[str, Value] = {}
         self._default_pins: dict[str, tuple[str | None, ...]] = {}
         self._origin: Any = None  # What the framework that captured it needs to run it.
@@ -62,12 +63,17 @@ class Graph:
             f"inputs {self.inputs}, outputs {self.outputs})"
         )
 
-    def _add_source(self, name: str, spec: DistTensorSpec, kind: str) -> Value:
-        value = self._sources[kind][name] = self._core.add_source(name, spec, kind)
+    def _add_source(
+        self, name: str, spec: DistTensorSpec, kind: str, takes_gradient: bool = True
+    ) -> Value:
+        free = f"{kind}.{name}" if self._core.has(name) else name
+        value = self._sources[kind][name] = self._core.add_source(free, spec, kind, takes_gradient)
+        if takes_gradient:
+            self._trainable.add(value.id)
         return value
 
     def _add_constant(self, name: str, spec: DistTensorSpec, array: Any) -> Value:
-        value = self._core.add_source(name, spec, "constant")
+        value = self._core.add_source(name, spec, "constant", False)
         self._constants[value.id] = array
         return value
 

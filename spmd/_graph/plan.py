@@ -67,6 +67,14 @@ class Plan:
     def outputs(self) -> Specs:
         return self._specs(self.graph._outputs)
 
+    @property
+    def gradients(self) -> Specs:
+        """In a plan for training, the specs of the inputs' and parameters' finished gradients."""
+        backward = self._core.backward()
+        found = backward[1] if backward else {}
+        sources = {**self.graph._sources["input"], **self.graph._sources["parameter"]}
+        return Specs({name: found[v.id][1] for name, v in sources.items() if v.id in found})
+
     @functools.cached_property
     def collectives(self) -> list[Collective]:
         """In the order that they run."""
@@ -89,9 +97,11 @@ class Plan:
         return Specs({name: self._core.spec(value.id) for name, value in values.items()})
 
 
-def default_pins(graph: Graph, mesh: ProcessMesh) -> dict[str, tuple[str | None, ...]]:
+def fit_pins(
+    pins: Mapping[str, tuple[str | None, ...]], mesh: ProcessMesh
+) -> dict[str, tuple[str | None, ...]]:
     """A built-in model's own pins, less the axes that the mesh lacks."""
-    axes = {axis for layout in graph._default_pins.values() for axis in layout if axis}
+    axes = {axis for layout in pins.values() for axis in layout if axis}
     if axes and axes.isdisjoint(mesh.dim_names):
         raise ShardingError(
             f"the model's own pins use the axes {' and '.join(sorted(axes))}, but mesh {mesh} has "
@@ -99,15 +109,18 @@ def default_pins(graph: Graph, mesh: ProcessMesh) -> dict[str, tuple[str | None,
         )
     return {
         key: tuple(axis if axis in mesh.dim_names else None for axis in layout)
-        for key, layout in graph._default_pins.items()
+        for key, layout in pins.items()
     }
 
 
-def propagate(graph: Graph, mesh: ProcessMesh, pins: Mapping[str, Any] | None = None) -> Plan:
+def propagate(
+    graph: Graph, mesh: ProcessMesh, pins: Mapping[str, Any] | None = None, training: bool = False
+) -> Plan:
     """Lays out every tensor of `graph`, starting from the layouts in `pins`.
 
     A key names an input, a parameter, a node or an output: exactly, or as a glob whose `*` crosses
-    dots. With `pins=None`, a built-in model uses its own.
+    dots. With `pins=None`, a built-in model uses its own. `training` adds the backward pass,
+    which starts from the output named `loss`, or the only output.
     """
     for name, value, kind in (("graph", graph, Graph), ("mesh", mesh, ProcessMesh)):
         if not isinstance(value, kind):
@@ -115,9 +128,9 @@ def propagate(graph: Graph, mesh: ProcessMesh, pins: Mapping[str, Any] | None = 
                 f"propagate: {name} must be a {kind.__name__}, got {type(value).__name__}."
             )
     if pins is None:
-        pins = default_pins(graph, mesh)
+        pins = fit_pins(graph._default_pins, mesh)
     if not isinstance(pins, Mapping):
         raise TypeError(
             f'propagate: pins must be a dict such as {{"x": "[dp, _]"}}, got {type(pins).__name__}.'
         )
-    return Plan(graph, mesh, _core.propagate(graph._core, mesh, list(pins.items())))
+    return Plan(graph, mesh, _core.propagate(graph._core, mesh, list(pins.items()), bool(training)))

@@ -104,10 +104,3 @@ def distribute(array: Any, mesh: ProcessMesh, layout: Any = None) -> DistTensor:
     whole = whole.astype(whole.dtype.newbyteorder("="), copy=False)
     spec = NUMPY.spec_of(whole)._placed(mesh, layout)
     return DistTensor(spec, shards.split(NUMPY, whole, spec))
-
-
-def spec_of(tensor: Any) -> DistTensorSpec:
-    """The spec of a DistTensor."""
-    if not isinstance(tensor, DistTensor):
-        raise TypeError(f"spec_of takes a DistTensor, got {type(tensor).__name__}.")
-    return tensor.spec

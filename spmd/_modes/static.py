@@ -14,7 +14,7 @@ from spmd._modes.module import Module, Parameter
 from spmd._modes.tensor import TRACE, Tensor, map_arguments
 from spmd._runtime.arrays import NUMPY
 from spmd._runtime.call import Call
-from spmd._tree import leaves, map_leaves, positional_names
+from spmd._tree import leaves, map_leaves, positional_names, signature_of
 
 
 class Tracer(Tensor):
@@ -119,9 +119,8 @@ def trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
     layer = getattr(function, "__self__", function)
     if isinstance(layer, Module):
         state.add_module(layer, "")
-    names = positional_names(
-        layer.forward if layer is function and isinstance(layer, Module) else function, args, kwargs
-    )
+    called = function.forward if isinstance(function, Module) else function
+    names = positional_names(signature_of(called), args, kwargs)
     traced = [map_leaves(state.add_argument, a, name) for name, a in zip(names, args, strict=True)]
     keywords = {name: map_leaves(state.add_argument, a, name) for name, a in kwargs.items()}
 

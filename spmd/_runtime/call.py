@@ -48,7 +48,8 @@ class Local:
     ) -> None:
         self.xp, self.op, self.rank, self.inputs = xp, op, rank, inputs
         self.shard = op._shard(rank)
-        self.output_shapes = [spec.local_shape(rank) for spec in op.outputs]
+        self.kernel, self.placeholders, self.outputs = op._kernel, op._placeholders, op.outputs
+        self.output_shapes = [spec.local_shape(rank) for spec in self.outputs]
         self._parameters = op._parameters
         self._operands = op._operands
         self._unplaced = call.replacing(op.local_attrs(rank))

@@ -24,13 +24,13 @@ def as_list(results: Any) -> list[Any]:
 
 def _idle_results(local: Local) -> list[Array] | None:
     """The outputs of a rank that has nothing to compute. Kernels often refuse empty input."""
-    specs, shapes = local.op.outputs, local.output_shapes
+    specs, shapes = local.outputs, local.output_shapes
     reduction = local.shard._empty_reduction
-    has_data = [not is_placeholder for is_placeholder in local.op._placeholders]
+    has_data = [not is_placeholder for is_placeholder in local.placeholders]
     sized = [shape for shape, real in zip(shapes, has_data, strict=True) if real]
     is_empty = all(0 in shape and -1 not in shape for shape in sized)
     has_no_terms = reduction and not local.op._has_addend
-    if local.op._statistics or not (has_no_terms or is_empty):
+    if not (has_no_terms or is_empty) or local.op._statistics:
         return None
     return [
         local.xp.identity(reduction or "sum", shape, spec._long_dtype) if real else None
@@ -40,7 +40,7 @@ def _idle_results(local: Local) -> list[Array] | None:
 
 def lower(local: Local) -> Steps:
     """All that one rank does for an op. It yields what it all-reduces, and returns its outputs."""
-    op, kernel = local.op, local.op._kernel
+    op, kernel = local.op, local.kernel
     results: Any = _idle_results(local)
     if results is None:
         results = KERNELS[kernel[0]](local, *kernel[1]) if kernel else local.placed().run()
@@ -55,7 +55,7 @@ def lower(local: Local) -> Steps:
 
     outputs = []
     for result, spec, shape, is_placeholder in zip(
-        results, op.outputs, local.output_shapes, op._placeholders, strict=True
+        results, local.outputs, local.output_shapes, local.placeholders, strict=True
     ):
         if is_placeholder:
             outputs.append(local.xp.full([max(size, 0) for size in shape], 0, spec._long_dtype))

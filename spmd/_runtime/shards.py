@@ -32,6 +32,9 @@ class Block:
         common = [_positions(a, b) for a, b in zip(self.runs, other.runs, strict=True)]
         return _selector([c[0] for c in common]), _selector([c[1] for c in common])
 
+    def overlap_shape(self, other: Block) -> list[int]:
+        return [len(_positions(a, b)[0]) for a, b in zip(self.runs, other.runs, strict=True)]
+
     def take_from(self, whole: Array) -> Array:
         return whole[_selector([_indices(runs) for runs in self.runs])]
 

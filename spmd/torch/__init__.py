@@ -8,6 +8,8 @@ except ImportError as error:
     ) from error
 
 from spmd.torch._capture import capture
+from spmd.torch._parallelize import parallelize
+from spmd.torch._placements import to_placements
 from spmd.torch._simulate import simulate
 
-__all__ = ["capture", "simulate"]
+__all__ = ["capture", "parallelize", "simulate", "to_placements"]

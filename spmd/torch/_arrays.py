@@ -12,7 +12,7 @@ from spmd._runtime.arrays import Array, Arrays
 
 
 class TorchArrays(Arrays):
-    """PyTorch tensors on the CPU."""
+    """PyTorch tensors on the default device."""
 
     lib = torch
 
@@ -37,6 +37,7 @@ class TorchArrays(Arrays):
         return array.sum(dims, keepdim=True) if dims else array
 
     def max(self, array: Array, dims: tuple[int, ...]) -> Array:
+        array = array.detach()  # A shift by the maximum cancels, so it has no gradient.
         if array.numel() == 0:
             return torch.full_like(self.sum(array, dims), -math.inf)
         return array.amax(dims, keepdim=True) if dims else array
@@ -46,9 +47,13 @@ class TorchArrays(Arrays):
 
     @contextlib.contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
-        state = torch.get_rng_state()
-        torch.default_generator.manual_seed(seed)
+        device = torch.get_default_device()
+        generator = torch.default_generator
+        if device.type != "cpu":
+            generator = torch.get_device_module(device).default_generators[device.index]
+        state = generator.get_state()
+        generator.manual_seed(seed)
         try:
             yield
         finally:
-            torch.set_rng_state(state)
+            generator.set_state(state)

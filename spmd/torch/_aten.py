@@ -25,7 +25,7 @@ def _runnable(target: Any) -> Callable[..., Any]:
 
     def run(*args: Any, **kwargs: Any) -> Any:
         if kwargs.get("device") is not None:
-            kwargs["device"] = "cpu"
+            kwargs["device"] = torch.get_default_device()
         if target in (aten.view.default, aten._unsafe_view.default):
             return aten.reshape.default(kwargs["self"], kwargs["size"])
         if target in _READ_STRIDES or getattr(target, "namespace", None) != "aten":

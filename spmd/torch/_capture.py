@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
 import warnings
 import weakref
@@ -14,7 +15,7 @@ from torch.utils import _pytree as pytree
 
 from spmd._core import DistTensorSpec, ShardingError, Value, contains_spmd_rule, get_spmd_rule
 from spmd._graph.graph import Graph
-from spmd._tree import child_path, leaves, positional_names
+from spmd._tree import child_path, leaves, positional_names, signature_of
 from spmd.torch._aten import aten, fallback_call, op_name, rule_call
 
 _NO_DATA = DistTensorSpec([0], dtype="f32")  # For a result that an op leaves out.
@@ -25,6 +26,8 @@ class Origin:
     """What a graph was captured from, and how its values map back."""
 
     module: weakref.ref[torch.nn.Module]
+    signature: inspect.Signature
+    example: Any  # The args and kwargs, with their tensors on the meta device.
     modes: list[bool]  # Whether each submodule was in training.
     settings: dict[str, Any]  # The arguments that are not tensors.
     results: list[Any] = field(default_factory=list)  # Values, and constants that are returned.
@@ -44,11 +47,11 @@ def modes_of(module: torch.nn.Module) -> list[bool]:
 
 
 def named_arguments(
-    module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]
+    signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Each leaf of the arguments by its path, in the order that `torch.export` flattens them."""
     named = {}
-    arguments = [*zip(positional_names(module.forward, args, kwargs), args, strict=True)]
+    arguments = [*zip(positional_names(signature, args, kwargs), args, strict=True)]
     for name, argument in (*arguments, *kwargs.items()):
         for keys, leaf in pytree.tree_flatten_with_path(argument)[0]:
             path = name
@@ -64,6 +67,23 @@ def _decompositions() -> dict[Any, Any]:
     return {op: function for op, function in table.items() if op.namespace == "aten"}
 
 
+def _detach_no_grad_results(root: torch.fx.GraphModule) -> None:
+    """Decomposition inlines `torch.no_grad` blocks, and would let gradients through them."""
+    wrapper = torch.ops.higher_order.wrap_with_set_grad_enabled
+    for owner in root.modules():
+        for node in getattr(getattr(owner, "graph", None), "nodes", ()):
+            if node.target is not wrapper or node.args[0]:
+                continue
+            block = getattr(owner, node.args[1].target)
+            end = block.graph.output_node()
+            for result in end.all_input_nodes:
+                with block.graph.inserting_before(end):
+                    detached = block.graph.call_function(aten.detach.default, (result,))
+                detached.meta = dict(result.meta)
+                end.replace_input_with(result, detached)
+            block.recompile()
+
+
 def _export(module: torch.nn.Module, args: Any, kwargs: Any) -> torch.export.ExportedProgram:
     # Export would merge two arguments that are one tensor, as input_ids and labels often are.
     args, kwargs = pytree.tree_map_only(torch.Tensor, lambda t: t.detach().clone(), (args, kwargs))
@@ -72,7 +92,9 @@ def _export(module: torch.nn.Module, args: Any, kwargs: Any) -> torch.export.Exp
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)
-            return torch.export.export(module, args, kwargs, strict=False).run_decompositions(table)
+            program = torch.export.export(module, args, kwargs, strict=False)
+            _detach_no_grad_results(program.graph_module)
+            return program.run_decompositions(table)
     except Exception as error:
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
         hint = " Pass use_cache=False." if "Cache" in str(error) else ""
@@ -82,11 +104,20 @@ def _export(module: torch.nn.Module, args: Any, kwargs: Any) -> torch.export.Exp
 
 
 class _Importer:
-    def __init__(self, module: torch.nn.Module, arguments: Mapping[str, Any]) -> None:
+    def __init__(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
+        signature = signature_of(module.forward)
+        arguments = named_arguments(signature, args, kwargs)
+        example = pytree.tree_map_only(
+            torch.Tensor,
+            lambda t: torch.empty_like(t, device="meta").requires_grad_(t.requires_grad),
+            (args, kwargs),
+        )
         self.graph, self.module, self.arguments = Graph(), module, arguments
         self.values: dict[torch.fx.Node, Any] = {}
         settings = {k: v for k, v in arguments.items() if not isinstance(v, torch.Tensor)}
-        self.origin = self.graph._origin = Origin(weakref.ref(module), modes_of(module), settings)
+        self.origin = self.graph._origin = Origin(
+            weakref.ref(module), signature, example, modes_of(module), settings
+        )
 
     def run(self, program: torch.export.ExportedProgram) -> Graph:
         nodes = list(program.graph.nodes)
@@ -109,17 +140,16 @@ class _Importer:
             if id(tensor) in stored:
                 graph._tie(name, stored[id(tensor)])
             else:
-                stored[id(tensor)] = graph._add_source(name, _spec(tensor), "parameter")
+                stored[id(tensor)] = graph._add_source(
+                    name, _spec(tensor), "parameter", tensor.requires_grad
+                )
 
         arguments = iter(self.arguments.items())
         for node, source in zip(placeholders, program.graph_signature.input_specs, strict=True):
             if source.kind == InputKind.USER_INPUT:
                 name, value = next(arguments)
                 if isinstance(value, torch.Tensor):
-                    free = f"input.{name}" if graph._core.has(name) else name
-                    value = graph._sources["input"][name] = graph._core.add_source(
-                        free, _spec(value), "input"
-                    )
+                    value = graph._add_source(name, _spec(value), "input", value.requires_grad)
             elif source.target in graph._sources["parameter"]:
                 value = graph._sources["parameter"][source.target]
             elif source.kind == InputKind.CONSTANT_TENSOR:
@@ -222,5 +252,5 @@ def capture(
     if not isinstance(kwargs, Mapping | None):
         raise TypeError(f"capture: kwargs must be a dict, got {type(kwargs).__name__}.")
     args, kwargs = tuple(args), dict(kwargs or {})
-    importer = _Importer(module, named_arguments(module, args, kwargs))
+    importer = _Importer(module, args, kwargs)
     return importer.run(_export(module, args, kwargs))

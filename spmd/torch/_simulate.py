@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,27 +11,12 @@ from spmd._graph.graph import Graph
 from spmd._graph.plan import Plan
 from spmd._runtime import shards
 from spmd._runtime.execute import run_plan
+from spmd._tree import signature_of
 from spmd.torch._arrays import TorchArrays
 from spmd.torch._capture import capture, modes_of, named_arguments, state_of
+from spmd.torch._match import match_tensors
 
 _XP = TorchArrays()
-
-
-def _match(kind: str, planned: Mapping[str, Value], given: Mapping[str, Any]) -> dict[int, Any]:
-    """The given tensors by value id, if they are the ones that the plan was made for."""
-    for name in sorted(planned.keys() ^ given.keys()):
-        problem = "is missing" if name in planned else "is not in the plan"
-        raise ShardingError(f'simulate: the {kind} "{name}" {problem}.')
-    tensors: dict[int, Any] = {}
-    for name, value in planned.items():
-        spec = _XP.spec_of(given[name])
-        if spec != value.spec:
-            raise ShardingError(
-                f'simulate: the {kind} "{name}" is {spec}, but the plan was made for {value.spec}.'
-            )
-        if tensors.setdefault(value.id, given[name]) is not given[name]:
-            raise ShardingError(f'simulate: "{name}" is tied in the plan, but not in the module.')
-    return tensors
 
 
 def _recaptured(plan: Plan, module: torch.nn.Module, args: Any, kwargs: Any) -> Graph:
@@ -60,11 +44,11 @@ def simulate(module: torch.nn.Module, plan: Plan, /, *args: Any, **kwargs: Any) 
     if origin is None:
         raise ShardingError("simulate needs a plan for a graph from spmd.torch.capture.")
 
-    arguments, state = named_arguments(module, args, kwargs), state_of(module)
+    arguments, state = named_arguments(signature_of(module.forward), args, kwargs), state_of(module)
     inputs = {name: a for name, a in arguments.items() if isinstance(a, torch.Tensor)}
     settings = {name: a for name, a in arguments.items() if name not in inputs}
-    sources = _match("input", graph._sources["input"], inputs)
-    sources |= _match("parameter", graph._sources["parameter"], state)
+    sources = match_tensors("simulate", "input", graph._sources["input"], inputs)
+    sources |= match_tensors("simulate", "parameter", graph._sources["parameter"], state)
     if (
         origin.module() is not module
         or (origin.modes, origin.settings) != (modes_of(module), settings)

@@ -86,3 +86,12 @@ def test_bad_input_exits_with_2_and_a_message(capsys, argv, message):
     assert main(argv) == 2
     out, err = capsys.readouterr()
     assert out == "" and message in err
+
+
+def test_verify_trains_a_step_on_local_processes(as_json):
+    pytest.importorskip("transformers")
+
+    result = as_json("verify", "gpt2", "--mesh", "tp=2")
+
+    assert result["passed"] and result["reduced_to"]["layers"] == 2
+    assert result["observed"] == result["planned"] != {}

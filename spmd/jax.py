@@ -1,0 +1,55 @@
+"""JAX: layouts as `NamedSharding`s."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+try:
+    from jax.sharding import NamedSharding, PartitionSpec
+except ImportError as error:
+    raise ImportError("spmd.jax needs JAX. Install it with: pip install jax") from error
+
+from spmd._core import DistTensorSpec, ProcessMesh, ShardingError
+
+__all__ = ["to_sharding"]
+
+
+def to_sharding(spec: DistTensorSpec, jax_mesh: Any) -> Any:
+    """The sharding in which the device at each position of `jax_mesh` holds the shard of the rank
+    at that position of the spec's mesh. A layout that JAX cannot express is refused."""
+    if not isinstance(spec, DistTensorSpec) or not hasattr(jax_mesh, "axis_names"):
+        kinds = f"{type(spec).__name__} and {type(jax_mesh).__name__}"
+        raise TypeError(f"to_sharding takes a DistTensorSpec and a jax Mesh, got {kinds}.")
+    mesh = spec._mesh
+    if list(jax_mesh.shape.items()) != list(zip(mesh.dim_names, mesh.shape, strict=True)):
+        raise ShardingError(f"to_sharding: {spec} is on mesh {mesh}, not {dict(jax_mesh.shape)}.")
+    if spec.partial:
+        raise ShardingError(
+            f"to_sharding: {spec} is partial, which a JAX sharding is not; reduce it."
+        )
+
+    dims: list[list[int]] = [[] for _ in spec.shape]
+    for dim, axis, blocks in spec._cuts:
+        if blocks != math.prod(mesh.shape[outer] for outer in dims[dim]):
+            raise ShardingError(f"to_sharding: JAX has no strided cut, as on dim {dim} of {spec}.")
+        if spec.shape[dim] > 0 and spec.shape[dim] % (blocks * mesh.shape[axis]):
+            raise ShardingError(f"to_sharding: JAX has no uneven cut, as on dim {dim} of {spec}.")
+        dims[dim].append(axis)
+    names = [tuple(mesh.dim_names[axis] for axis in axes) for axes in dims]
+    return NamedSharding(
+        jax_mesh, PartitionSpec(*(n[0] if len(n) == 1 else n or None for n in names))
+    )
+
+
+def _spec_of_array(array: Any) -> DistTensorSpec:
+    """Ranks are device ids."""
+    sharding = array.sharding
+    if not isinstance(sharding, NamedSharding):
+        raise ShardingError(f"spec_of: the array needs a NamedSharding, got {sharding}.")
+    mesh = ProcessMesh(sharding.mesh.device_ids, sharding.mesh.axis_names)
+    entries = [sharding.spec[dim] for dim in range(len(sharding.spec))]
+    layout = str(mesh._layout(entries + [None] * (array.ndim - len(entries))))
+    if pending := getattr(sharding.spec, "unreduced", None):
+        layout += f"{{sum:{','.join(pending)}}}"
+    return DistTensorSpec(list(array.shape), dtype=array.dtype.name)._placed(mesh, layout)

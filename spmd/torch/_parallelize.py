@@ -1,0 +1,318 @@
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import itertools
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.utils import _pytree as pytree
+
+from spmd._core import DistTensorSpec, ShardingError, Value
+from spmd._graph.plan import Plan
+from spmd._runtime.shards import Block
+from spmd.torch._capture import capture, modes_of, named_arguments, state_of
+from spmd.torch._exchange import Groups, follow, route
+from spmd.torch._executor import Executor, Tape
+from spmd.torch._match import match_tensors
+from spmd.torch._placements import in_mesh_order, spec_of_dtensor
+from spmd.torch._wrapper import Wrapper
+
+_ROUNDS = itertools.count()
+
+
+class _Step(torch.autograd.Function):  # type: ignore[misc]
+    """The whole plan, as one node of the caller's autograd graph."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, owner: ParallelModule, ids: list[int], records: bool, *tensors: Any
+    ) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.owner, ctx.ids, ctx.dtensors = (
+            owner,
+            ids,
+            [t if isinstance(t, DTensor) else None for t in tensors],
+        )
+        with owner._on_device():
+            sources = {i: owner._source(i, t) for i, t in zip(ids, tensors, strict=True)}
+            sources |= owner._constants
+            ctx.tape = Tape(sources) if records else None
+            results = owner._executor.forward(sources, owner._wanted, ctx.tape)
+            for (buffer, made), new in zip(
+                owner._updated, results[len(owner._outputs) :], strict=True
+            ):
+                local = follow(route(owner._groups, made, owner._specs[buffer]), new)
+                tensors[ids.index(buffer)]._local_tensor.data.copy_(
+                    owner._wrappers[buffer](local)._local_tensor
+                )
+        return tuple(wrap(r) for wrap, r in zip(owner._outputs.values(), results, strict=False))
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        owner, tape, ctx.tape = ctx.owner, ctx.tape, None
+        given = {v: g for v, g in zip(owner._outputs, gradients, strict=True) if g is not None}
+        if list(given) != [owner._executor.loss]:
+            raise ShardingError(
+                "this plan's backward pass starts from the output named loss, or the only output. "
+                "Compute the whole loss inside the module, and capture that."
+            )
+        if tape is None:
+            raise ShardingError("backward has run already for this call; call the module again.")
+        [(loss, seed)] = given.items()
+        with owner._on_device():
+            local = owner._executor.backward(
+                tape, owner._localize(seed, owner._outputs[loss].spec._reduced)
+            )
+            pairs = zip(ctx.ids, ctx.dtensors, strict=True)
+            return (
+                None,
+                None,
+                None,
+                *(owner._gradient(i, local[i], k) if i in local else None for i, k in pairs),
+            )
+
+
+class ParallelModule(torch.nn.Module):  # type: ignore[misc]
+    """Holds a module's state as DTensors under the old names, and runs a plan in its place."""
+
+    def __init__(
+        self, module: torch.nn.Module, plan: Plan, device_mesh: Any, seed: int, graph: Any
+    ) -> None:
+        super().__init__()
+        self._graph, self._mesh, self._device_mesh = graph, plan.mesh, device_mesh
+        self._signature = graph._origin.signature
+        self._device = torch.device(device_mesh.device_type)
+        if self._device.type != "cpu":
+            self._device = torch.device(
+                self._device.type, torch.get_device_module(self._device).current_device()
+            )
+        self._groups = Groups(plan.mesh, device_mesh)
+        sources = [*graph._sources["input"].values(), *graph._sources["parameter"].values()]
+        self._specs = {i: plan._core.spec(i) for i in (*(v.id for v in sources), *graph._constants)}
+        self._outputs = {v.id: Wrapper(n, plan[n], self._groups) for n, v in graph._outputs.items()}
+        parameters, updates = graph._sources["parameter"], graph._origin.updates
+        self._updated = [(parameters[n].id, plan._core.spec(v.id)) for n, v in updates.items()]
+        self._wanted = [*self._outputs, *(value.id for value in updates.values())]
+        self._wrappers = {v.id: Wrapper(n, plan[n], self._groups) for n, v in parameters.items()}
+        self._executor = Executor(plan, graph._calls, self._groups, seed)
+        with self._on_device():
+            self._constants = {
+                i: self._localize(t, self._specs[i]) for i, t in graph._constants.items()
+            }
+            self._mirror(module)
+        self._modes = modes_of(self)
+        self._register_state_dict_hook(ParallelModule._unstride)
+        self.register_load_state_dict_pre_hook(ParallelModule._restride)
+
+    def _on_device(self) -> Any:
+        return contextlib.nullcontext() if self._device.type == "cpu" else self._device
+
+    def _mirror(self, module: torch.nn.Module) -> None:
+        stored: dict[int, Any] = {}
+        for path, source in module.named_modules(remove_duplicate=False):
+            holder: torch.nn.Module = self
+            if path:
+                parent, _, name = path.rpartition(".")
+                holder = torch.nn.Module()
+                self.get_submodule(parent).add_module(name, holder)
+            holder.training = source.training
+            for name, tensor in (*source._parameters.items(), *source._buffers.items()):
+                if tensor is None:
+                    continue
+                value = self._graph._sources["parameter"][f"{path}.{name}" if path else name].id
+                is_saved = name not in source._non_persistent_buffers_set
+                if tensor.is_meta and not is_saved:
+                    tensor = _recomputed(module, path, name)
+                if value not in stored:
+                    stored[value] = self._distribute(value, tensor)
+                if name in source._parameters:
+                    holder.register_parameter(name, stored[value])
+                else:
+                    holder.register_buffer(name, stored[value], is_saved)
+
+    def _distribute(self, value: int, tensor: torch.Tensor) -> Any:
+        spec = self._specs[value]
+        if tensor.is_meta:  # Until a checkpoint is loaded, using it gives NaN.
+            fill = torch.nan if tensor.is_floating_point() else 0
+            local = torch.full(spec.local_shape(self._groups.rank), fill, dtype=tensor.dtype)
+        else:
+            local = self._localize(tensor, spec).clone(memory_format=torch.contiguous_format)
+        result = self._wrappers[value](local)
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        return torch.nn.Parameter(result, tensor.requires_grad) if is_parameter else result
+
+    def _source(self, value: int, tensor: Any) -> torch.Tensor:
+        if value in self._wrappers and self._wrappers[value].holds(tensor):
+            return tensor._local_tensor.detach()
+        return self._localize(tensor, self._specs[value])
+
+    def _localize(self, tensor: Any, spec: DistTensorSpec) -> torch.Tensor:
+        """This rank's shard in `spec`, of a whole tensor or a DTensor."""
+        if not isinstance(tensor, DTensor):
+            local = Block(spec, self._groups.rank).take_from(tensor.detach()).to(self._device)
+            return (
+                follow(route(self._groups, spec._reduced, spec), local) if spec.partial else local
+            )
+        if tensor.device_mesh != self._device_mesh:
+            raise ShardingError(f"a DTensor is on {tensor.device_mesh}, not {self._device_mesh}.")
+        local = tensor._local_tensor.detach()
+        return follow(route(self._groups, spec_of_dtensor(tensor, self._mesh), spec), local)
+
+    def _gradient(self, value: int, local: torch.Tensor, like: Any) -> Any:
+        """The gradient, in the form that the tensor was passed in."""
+        spec = self._specs[value]._reduced
+        if value in self._wrappers and not self._specs[value].partial:
+            return self._wrappers[value](local)
+        if like is None:
+            return follow(route(self._groups, spec, spec._placed(self._mesh, None)), local)
+        target = spec_of_dtensor(like, self._mesh)._reduced
+        return Wrapper("a gradient", target, self._groups)(
+            follow(route(self._groups, spec, target), local)
+        )
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        graph = self._graph
+        arguments = named_arguments(self._signature, args, kwargs)
+        inputs = {name: a for name, a in arguments.items() if isinstance(a, torch.Tensor)}
+        tensors = match_tensors("parallelize", "input", graph._sources["input"], inputs)
+        settings = {name: a for name, a in arguments.items() if name not in inputs}
+        if settings != graph._origin.settings:
+            raise ShardingError(
+                f"parallelize: the plan was made with the arguments {graph._origin.settings}, got {settings}."
+            )
+        if modes_of(self) != self._modes:
+            raise ShardingError(
+                "parallelize: train() or eval() has changed the mode since capture; capture again."
+            )
+        state = state_of(self)
+        tensors |= {value.id: state[name] for name, value in graph._sources["parameter"].items()}
+
+        trains = self._executor.loss is not None and torch.is_grad_enabled()
+        for value, tensor in tensors.items() if trains else ():
+            if tensor.requires_grad and value not in graph._trainable:
+                name = graph._core.value_names()[value]
+                raise ShardingError(
+                    f'parallelize: "{name}" requires a gradient, but did not at capture.'
+                )
+        with torch.set_grad_enabled(trains):
+            results = _Step.apply(self, list(tensors), trains, *tensors.values())
+        outputs = dict(zip(self._outputs, results, strict=True))
+        flat = [outputs[r.id] if isinstance(r, Value) else r for r in graph._origin.results]
+        return pytree.tree_unflatten(flat, graph._origin.structure)
+
+    def _saved(self, state: Mapping[str, Any], prefix: str) -> list[tuple[str, int]]:
+        names = self._graph._sources["parameter"].items()
+        return [(prefix + name, value.id) for name, value in names if prefix + name in state]
+
+    def _unstride(self, state: dict[str, Any], prefix: str, _: Any) -> None:
+        """torch.distributed.checkpoint needs each rank to hold one block."""
+        for key, value in self._saved(state, prefix):
+            spec = self._specs[value]
+            if any(len(runs) > 1 for runs in spec._runs(self._groups.rank)):
+                plain = in_mesh_order(spec)
+                state[key] = Wrapper(key, plain, self._groups)(self._localize(state[key], plain))
+
+    def _restride(self, state: dict[str, Any], prefix: str, *_: Any) -> None:
+        for key, value in self._saved(state, prefix):
+            if list(state[key].shape) == self._specs[value].shape:
+                state[key] = self._wrappers[value](self._localize(state[key], self._specs[value]))
+
+
+def _recomputed(module: torch.nn.Module, path: str, name: str) -> torch.Tensor:
+    """A buffer that no checkpoint holds, such as rotary frequencies, from a meta-device model."""
+    owner = module.get_submodule(path)
+    ghosts = dict(owner._buffers)
+    if hasattr(module, "_init_weights"):  # Hugging Face's models can fill their own.
+        try:
+            for key, ghost in ghosts.items():
+                if ghost is not None:
+                    owner._buffers[key] = torch.full_like(ghost, -7, device="cpu")
+            module._init_weights(owner)
+            if not (owner._buffers[name] == -7).all():
+                return owner._buffers[name]
+        finally:
+            owner._buffers.update(ghosts)
+    raise ShardingError(
+        f'parallelize: the buffer "{path}.{name}" is on the meta device, and no checkpoint holds it. '
+        "Give it its values first."
+    )
+
+
+def _check(module: torch.nn.Module, plan: Plan, device_mesh: Any) -> Any:
+    """Returns the graph to run."""
+    graph, origin = plan.graph, plan.graph._origin
+    if origin is None:
+        raise ShardingError("parallelize needs a plan for a graph from spmd.torch.capture.")
+    mesh, names = plan.mesh, device_mesh.mesh_dim_names
+    ranks = device_mesh.mesh.flatten().tolist()
+    same_names = names is None or list(names) == mesh.dim_names
+    if list(device_mesh.shape) != mesh.shape or not same_names or ranks != mesh.process_ids:
+        raise ShardingError(
+            f"parallelize: the plan is for mesh {mesh}, but the device mesh has the axes {names}, "
+            f"the shape {list(device_mesh.shape)} and the ranks {ranks[:16]}."
+        )
+    state = state_of(module)
+    match_tensors("parallelize", "parameter", graph._sources["parameter"], state)
+    if origin.module() is not module or origin.modes != modes_of(module):
+        device = next((t.device for t in state.values()), torch.device("cpu"))
+        args, kwargs = pytree.tree_map_only(
+            torch.Tensor,
+            lambda t: torch.zeros_like(t, device=device).requires_grad_(t.requires_grad),
+            origin.example,
+        )
+        graph = capture(module, args, kwargs)
+        if difference := graph._core.first_difference(plan.graph._core):
+            raise ShardingError(f"parallelize: the plan was made for another graph: {difference}")
+        graph._trainable = plan.graph._trainable
+    if any(constant.is_meta for constant in graph._constants.values()):
+        raise ShardingError(
+            "parallelize: the module holds a tensor on the meta device that is neither a parameter nor a buffer."
+        )
+    return graph
+
+
+def _agree(ranks: Sequence[int], problem: str | None, fingerprint: str) -> int:
+    """Shares each rank's verdict through the store, which is no collective, and returns a seed."""
+    store, key = dist.distributed_c10d._get_default_store(), f"spmd/{next(_ROUNDS)}"
+    store.set(f"{key}/{dist.get_rank()}", json.dumps([problem, fingerprint, torch.initial_seed()]))
+    verdicts = {rank: json.loads(store.get(f"{key}/{rank}")) for rank in ranks}
+    if problem is not None:
+        raise ShardingError(problem)
+    for rank, (theirs, _, _) in verdicts.items():
+        if theirs is not None:
+            raise ShardingError(f"on rank {rank}: {theirs}")
+    for rank, (_, theirs, _) in verdicts.items():
+        if theirs != fingerprint:
+            raise ShardingError(f"parallelize: rank {rank} has another plan than this rank.")
+    return int(verdicts[ranks[0]][2])
+
+
+def parallelize(module: torch.nn.Module, plan: Plan, device_mesh: Any) -> torch.nn.Module:
+    """A module that runs `plan` on torch.distributed. Every rank calls it, with the same weights.
+
+    The result's parameters are DTensors under their old names; `module` is left as it was. It takes
+    whole tensors or DTensors, and returns DTensors. To train, make the plan with `training=True`.
+    From a module on the meta device, load a checkpoint before the first call.
+    """
+    expected = ((module, torch.nn.Module), (plan, Plan), (device_mesh, DeviceMesh))
+    if not all(isinstance(value, kind) for value, kind in expected):
+        kinds = ", ".join(type(value).__name__ for value, _ in expected)
+        raise TypeError(
+            f"parallelize takes a torch.nn.Module, a Plan and a DeviceMesh, got {kinds}."
+        )
+    graph, problem = None, None
+    try:
+        graph = _check(module, plan, device_mesh)
+    except ShardingError as error:
+        problem = str(error)
+    summary = repr([(name, plan[name]) for name in plan] + plan.collectives)
+    fingerprint = hashlib.sha256(summary.encode()).hexdigest()
+    seed = _agree(device_mesh.mesh.flatten().tolist(), problem, fingerprint)
+    return ParallelModule(module, plan, device_mesh, seed, graph)

@@ -1,0 +1,111 @@
+"""Compares a training step under a plan with one process, and its traffic with the plan's."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from spmd._graph.plan import Plan
+
+_TOLERANCE = 2e-4
+
+
+class Traffic(TorchDispatchMode):  # type: ignore[misc]
+    """Adds up the ring bytes of the collectives that reach a process group, by kind."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.bytes: Counter[str] = Counter()
+        self.calls = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op.namespace == "c10d" and "recv" not in op.__name__:
+            boxed = next(arg for arg in args if isinstance(arg, torch.ScriptObject))
+            kind, sent = _sent(op.__name__, args, dist.ProcessGroup.unbox(boxed).size())
+            self.bytes[kind] += sent
+            self.calls += 1
+        return op(*args, **(kwargs or {}))
+
+
+def _sent(name: str, args: Any, ranks: int) -> tuple[str, int]:
+    def ring(size: int) -> int:
+        return size - size // ranks
+
+    if "allreduce" in name:
+        return "all_reduce", ring(2 * args[0][0].nbytes)
+    if "allgather" in name:
+        return "all_gather", ring(args[0].nbytes)
+    if "reduce_scatter" in name:
+        return "reduce_scatter", ring(args[1].nbytes)
+    if "alltoall" in name:
+        return "all_to_all", ring(args[1].nbytes)
+    return ("permute", args[0][0].nbytes) if "send" in name else (name, 0)
+
+
+@dataclass
+class Comparison:
+    loss: float
+    expected_loss: float
+    gradient_error: float  # The worst, relative to the largest gradient.
+    observed: dict[str, int]  # Bytes by "phase kind".
+    planned: dict[str, int]
+    calls: int
+
+    @property
+    def values_agree(self) -> bool:
+        loss_error = abs(self.loss - self.expected_loss) / max(abs(self.expected_loss), 1)
+        return loss_error < _TOLERANCE and self.gradient_error < _TOLERANCE
+
+    @property
+    def traffic_agrees(self) -> bool:
+        """Each collective's bytes are rounded up, so merged ones may come to a few less."""
+        return self.observed.keys() == self.planned.keys() and all(
+            0 <= self.planned[key] - sent <= self.planned[key] // 1000 + self.calls
+            for key, sent in self.observed.items()
+        )
+
+
+def compare_step(
+    reference: torch.nn.Module, parallel: torch.nn.Module, plan: Plan, inputs: Mapping[str, Any]
+) -> Comparison:
+    """Runs forward and backward on both modules, on every rank. The gradients stay in them."""
+    expected = reference(**inputs).loss
+    expected.backward()
+    phases = {"forward": Traffic(), "backward": Traffic()}
+    with phases["forward"]:
+        loss = parallel(**inputs).loss
+    with phases["backward"]:
+        loss.backward()
+
+    wanted = {name: p.grad for name, p in reference.named_parameters() if p.grad is not None}
+    ours = {name: p.grad for name, p in parallel.named_parameters() if p.grad is not None}
+    errors = [
+        (ours[name].full_tensor() - wanted[name]).abs().max()
+        if name in ours and name in wanted
+        else torch.tensor(torch.inf)
+        for name in sorted(wanted.keys() | ours.keys())
+    ]
+    scale = max(float(gradient.abs().max()) for gradient in wanted.values())
+
+    seen = {
+        f"{phase} {k}": n for phase, traffic in phases.items() for k, n in traffic.bytes.items()
+    }
+    everyone: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, seen)
+    planned: Counter[str] = Counter()
+    for collective in plan.collectives:
+        planned[f"{collective.phase} {collective.kind}"] += collective.bytes or 0
+    return Comparison(
+        loss=loss.full_tensor().item(),
+        expected_loss=expected.item(),
+        gradient_error=float(torch.stack(errors).max()) / scale,
+        observed={key: max(s.get(key, 0) for s in everyone) for s in everyone for key in s},
+        planned=dict(planned),
+        calls=sum(traffic.calls for traffic in phases.values()),
+    )

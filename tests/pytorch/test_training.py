@@ -1,0 +1,18 @@
+"""Plans on four gloo processes. One launch serves all the tests, since it takes seconds."""
+
+import pytest
+
+pytest.importorskip("transformers")
+
+from spmd.torch._launch import launch
+from support import training
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    return launch(4, training.run_all, str(tmp_path_factory.mktemp("checkpoints")))
+
+
+@pytest.mark.parametrize("name", training.CHECKS)
+def test_on_four_processes(outcomes, name):
+    assert [outcome[name] for outcome in outcomes] == [None] * 4

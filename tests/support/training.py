@@ -1,0 +1,242 @@
+"""Checks that every one of four gloo processes runs."""
+
+import copy
+import functools
+import itertools
+import random
+import traceback
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, distribute_tensor
+
+import spmd
+from spmd._runtime.shards import Block
+from spmd.torch._verify import Traffic, compare_step
+from support import architectures
+from support.layouts import random_layout, random_pins
+
+BATCH = {"input_ids": "[dp, _]"}
+ROW_PARALLEL = {
+    "gpt2": {"*.c_proj.weight": "[tp, _]"},
+    "bert": {"*.output.dense.weight": "[_, tp]"},
+    "llama": {"*.o_proj.weight": "[_, tp]", "*.down_proj.weight": "[_, tp]"},
+    "mixtral": {"*.o_proj.weight": "[_, tp]"},
+}
+VOCABULARY = {
+    "gpt2": "*.wte.weight",
+    "bert": "*.word_embeddings.weight",
+    "llama": "lm_head.weight",
+    "mixtral": "*.embed_tokens.weight",
+}
+
+
+@functools.cache
+def meshes(dp, tp):
+    return spmd.make_mesh(dp=dp, tp=tp), init_device_mesh(
+        "cpu", (dp, tp), mesh_dim_names=("dp", "tp")
+    )
+
+
+@functools.cache
+def captured(name, is_even=False):
+    model, inputs = architectures.build(name)
+    if is_even:
+        model.resize_token_embeddings(52, mean_resizing=False)
+        ids = torch.randint(52, (4, 8))
+        inputs = {**inputs, "input_ids": ids, "labels": ids}
+    return model, inputs, spmd.torch.capture(model, (), inputs)
+
+
+def recipe(kind, name, model, graph, mesh):
+    if kind == "fsdp":
+        names = [n for n, _ in model.named_parameters()]
+        shapes = [["dp"] + [None] * (p.ndim - 1) for p in model.parameters()]
+        return {**BATCH, **dict(zip(names, shapes, strict=True))}
+    if kind == "random":
+        return random_pins(random.Random(name), graph, mesh)
+    return {
+        "data": BATCH,
+        "tensor": {**BATCH, **ROW_PARALLEL[name]},
+        "sequence": {"input_ids": "[dp, tp]", **ROW_PARALLEL[name]},
+        "vocabulary": {**BATCH, VOCABULARY[name]: "[tp, _]"},
+        "expert": {**BATCH, "*.experts.*_proj": "[tp, _, _]"},
+    }[kind]
+
+
+def prepare(name, kind, shape, is_even=False):
+    (model, inputs, graph), (mesh, device_mesh) = captured(name, is_even), meshes(*shape)
+    plan = spmd.propagate(graph, mesh, recipe(kind, name, model, graph, mesh), training=True)
+    return copy.deepcopy(model), spmd.torch.parallelize(model, plan, device_mesh), plan, inputs
+
+
+def whole_state(model):
+    return {name: tensor.full_tensor() for name, tensor in model.state_dict().items()}
+
+
+def trains_like_one_process(name, kind, shape, _):
+    reference, parallel, plan, inputs = prepare(name, kind, shape)
+
+    comparison = compare_step(reference, parallel, plan, inputs)
+
+    assert comparison.values_agree, comparison
+    for model in (reference, parallel):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        for _ in range(2):
+            model(**inputs).loss.backward()  # The first time, this adds to the gradients above.
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.testing.assert_close(whole_state(parallel), reference.state_dict(), rtol=1e-3, atol=1e-4)
+
+
+def sends_what_the_plan_says(name, kind, _):
+    reference, parallel, plan, inputs = prepare(name, kind, (2, 2), is_even=True)
+
+    comparison = compare_step(reference, parallel, plan, inputs)
+
+    assert comparison.values_agree and comparison.traffic_agrees, comparison
+    assert kind != "data" or comparison.calls <= 3 < len(plan.collectives)  # Bucketed.
+
+
+def a_checkpoint_loads_under_another_plan(name, folder):
+    reference, saved, _, inputs = prepare(name, "tensor", (2, 2))
+    dcp.save(saved.state_dict(), checkpoint_id=f"{folder}/{name}")
+    with torch.device("meta"):
+        ghost = architectures.MODELS[name]().eval()
+    graph = spmd.torch.capture(
+        ghost, (), {k: v.to("meta") if torch.is_tensor(v) else v for k, v in inputs.items()}
+    )
+    mesh, device_mesh = meshes(1, 4)
+    parallel = spmd.torch.parallelize(
+        ghost, spmd.propagate(graph, mesh, ROW_PARALLEL[name]), device_mesh
+    )
+    plain = architectures.MODELS[name]().eval()
+
+    for model in (parallel, plain):
+        state = model.state_dict()
+        dcp.load(state, checkpoint_id=f"{folder}/{name}")
+        model.load_state_dict(state)
+
+    torch.testing.assert_close(plain.state_dict(), reference.state_dict())
+    torch.testing.assert_close(parallel(**inputs).loss.full_tensor(), reference(**inputs).loss)
+
+
+class Frozen(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = torch.nn.Linear(6, 8), torch.nn.Linear(8, 8)
+        self.second.bias.requires_grad_(False)
+
+    def forward(self, x):
+        with torch.no_grad():
+            scale = self.second.weight.mean()
+        y = self.second(self.first(x).tanh())
+        return (y.softmax(-1) * y.detach() * scale).sum()
+
+
+def gradients_stop_where_they_do_in_one_process(_):
+    torch.manual_seed(0)
+    model, x = Frozen(), torch.randn(5, 6, requires_grad=True)
+    mesh, device_mesh = meshes(2, 2)
+    pins = {"x": "[dp, _]", "second.weight": "[tp, _]", "first.weight": "[dp, _]"}
+    plan = spmd.propagate(spmd.torch.capture(model, (x,)), mesh, pins, training=True)
+    parallel = spmd.torch.parallelize(model, plan, device_mesh)
+    ours = distribute_tensor(x.detach(), device_mesh, [Replicate()] * 2).requires_grad_()
+
+    parallel(ours).backward()
+    model(x).backward()
+
+    assert parallel.second.bias.grad is None
+    for a, b in (
+        (ours, x),
+        (parallel.first.weight, model.first.weight),
+        (parallel.second.weight, model.second.weight),
+    ):
+        torch.testing.assert_close(a.grad.full_tensor(), b.grad)
+
+
+def misuse_is_refused_on_every_rank_before_any_collective(_):
+    (model, inputs, graph), (mesh, device_mesh) = captured("llama"), meshes(2, 2)
+    plan = spmd.propagate(graph, mesh, BATCH, training=True)
+    parallel, other_mesh = spmd.torch.parallelize(model, plan, device_mesh), meshes(1, 4)[1]
+    own_plan = plan if dist.get_rank() else spmd.propagate(graph, mesh, {}, training=True)
+    own_model = model if dist.get_rank() else captured("gpt2")[0]
+    attempts = {
+        "the plan is for mesh": lambda: spmd.torch.parallelize(model, plan, other_mesh),
+        "is missing|is not in the plan": lambda: spmd.torch.parallelize(
+            own_model, plan, device_mesh
+        ),
+        "has another plan": lambda: spmd.torch.parallelize(model, own_plan, device_mesh),
+        "but the plan was made for": lambda: parallel(**{**inputs, "labels": inputs["labels"][:1]}),
+    }
+
+    with Traffic() as traffic:
+        for message, attempt in attempts.items():
+            with pytest.raises(spmd.ShardingError, match=message):
+                attempt()
+
+    assert traffic.calls == 0
+    with pytest.raises(spmd.ShardingError, match="starts from the output named loss"):
+        parallel(**inputs).logits.sum().backward()
+
+
+def shards_are_those_of_dtensor(_):
+    (mesh, device_mesh), rng, converted = meshes(2, 2), random.Random(0), 0
+    for shape in [(24, 12), (7, 2)] * 20:
+        whole = torch.arange(shape[0] * shape[1]).view(shape)
+        spec = mesh.spec(f"i64{list(shape)}")._placed(
+            mesh, random_layout(rng, mesh, shape, strided=True)
+        )
+        try:
+            placements = spmd.torch.to_placements(spec)
+        except spmd.ShardingError:
+            assert len({dim for dim, _, _ in spec._cuts}) == 1 < len(spec._cuts)
+            continue
+        theirs = distribute_tensor(whole, device_mesh, placements, src_data_rank=None)
+        converted += 1
+        assert torch.equal(theirs.to_local(), Block(spec, dist.get_rank()).take_from(whole)), spec
+        assert torch.equal(theirs.full_tensor(), whole), spec
+        assert spmd.spec_of(theirs) == spec
+    assert converted > 30
+    partial = DTensor.from_local(torch.ones(2), device_mesh, [Replicate(), Partial("max")])
+    assert spmd.spec_of(partial) == mesh.spec("f32[2]{max:tp}")
+
+
+CHECKS = {}
+for name in ROW_PARALLEL:
+    kinds = ["data", "tensor", "sequence", "vocabulary", "fsdp", "random"] + ["expert"] * (
+        name == "mixtral"
+    )
+    for kind, shape in itertools.product(kinds, [(2, 2), (1, 4)]):
+        if shape == (2, 2) or kind not in ("data", "fsdp"):
+            CHECKS[f"{name}-{kind}-{shape[0]}x{shape[1]}"] = functools.partial(
+                trains_like_one_process, name, kind, shape
+            )
+for name, kind in itertools.product(
+    ["llama", "gpt2"], ["data", "tensor", "sequence", "vocabulary", "fsdp"]
+):
+    CHECKS[f"traffic-{name}-{kind}"] = functools.partial(sends_what_the_plan_says, name, kind)
+for name in ("gpt2", "llama"):
+    CHECKS[f"checkpoint-{name}"] = functools.partial(a_checkpoint_loads_under_another_plan, name)
+for check in (
+    gradients_stop_where_they_do_in_one_process,
+    misuse_is_refused_on_every_rank_before_any_collective,
+    shards_are_those_of_dtensor,
+):
+    CHECKS[check.__name__] = check
+
+
+def run_all(folder, names=tuple(CHECKS)):
+    """Each check's traceback, or None. A failure ends the run, as ranks may be out of step."""
+    outcomes = dict.fromkeys(names, "not run")
+    for name in names:
+        try:
+            outcomes[name] = CHECKS[name](folder)
+        except Exception:
+            outcomes[name] = traceback.format_exc()
+            break
+    return outcomes
