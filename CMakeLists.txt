@@ -17,16 +17,20 @@ set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
 if(NOT MSVC)
   # Users build from source, so the build stays at -O2 with no link-time optimisation.
   set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
-  # GCC 12 sees overlaps in std::string that are not there (GCC bug 105329).
-  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
+  # GCC 12 sees faults in std::string and std::variant that are not there (bugs 105329, 80635).
+  add_compile_options("$<$<CXX_COMPILER_ID:GNU>:-Wno-restrict;-Wno-maybe-uninitialized>")
+  set_source_files_properties(csrc/solver/min_plus.cc PROPERTIES COMPILE_OPTIONS -O3)
   add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${SPMD_WERROR}>:-Werror>)
 endif()
 
 # The core knows nothing of Python.
 file(GLOB core_sources CONFIGURE_DEPENDS
-     csrc/base/*.cc csrc/layout/*.cc csrc/rule/*.cc csrc/ops/*.cc csrc/graph/*.cc)
+     csrc/base/*.cc csrc/layout/*.cc csrc/rule/*.cc csrc/ops/*.cc csrc/graph/*.cc
+     csrc/solver/*.cc csrc/planner/*.cc)
 add_library(spmd_core STATIC ${core_sources})
 target_include_directories(spmd_core PUBLIC csrc)
+find_package(Threads REQUIRED)
+target_link_libraries(spmd_core PUBLIC Threads::Threads)
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)

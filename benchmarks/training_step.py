@@ -50,7 +50,7 @@ def with_spmd(model: Any, device_mesh: Any, inputs: dict[str, Any]) -> Any:
     pins |= {f"*.{name}.weight": "[dp, tp]" for name in ROWS}
     # Pinning these results keeps the work itself laid out as the peer's is.
     pins |= {f"*.{name}.linear": "[dp, _, tp]" for name in COLUMNS}
-    pins |= {f"*.{name}.linear": "[dp, _, _]" for name in ROWS}
+    pins |= {f"*.{name}.linear": "[dp, _, _]{sum:tp}" for name in ROWS}
     pins |= {"*.embedding": "[dp, _, _]", "logits": "[dp, _, _]"}
     graph = spmd.torch.capture(model, (), inputs)
     plan = spmd.propagate(graph, spmd.make_mesh(dp=2, tp=2), pins, training=True)

@@ -29,8 +29,11 @@ from spmd._core import (
     reshard_steps,
     rule_names,
 )
-from spmd._graph.graph import Graph
-from spmd._graph.plan import Plan, propagate
+from spmd._graph import Graph
+from spmd._plan.cluster import Cluster
+from spmd._plan.optimize import NoPlanFitsError, optimize
+from spmd._plan.plan import Plan, load_plan
+from spmd._plan.propagate import propagate
 from spmd._interop import spec_of
 from spmd._modes.dynamic import DistTensor, distribute, record
 from spmd._modes.static import trace
@@ -47,7 +50,11 @@ if TYPE_CHECKING:
 get_phi_spmd_rule = get_spmd_rule
 
 __all__ = [
+    "Cluster",
     "Collective",
+    "NoPlanFitsError",
+    "load_plan",
+    "optimize",
     "DistTensor",
     "DistTensorSpec",
     "Graph",

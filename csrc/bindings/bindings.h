@@ -12,5 +12,8 @@ void BindInference(py::module_& module);
 void BindPaddleRules(py::module_& module);
 void BindCustomRules(py::module_& module);
 void BindGraph(py::module_& module);
+void BindPlan(py::module_& module);
+void BindPlanner(py::module_& module);
+void BindSolver(py::module_& module);
 
 }  // namespace spmd::python

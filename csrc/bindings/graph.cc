@@ -1,8 +1,7 @@
-// Graphs and plans. These classes are private: spmd.Graph and spmd.Plan wrap them.
+// Graphs. The class is private: spmd.Graph wraps it.
+#include "graph/pins.h"
+
 #include "bindings/call.h"
-#include "bindings/inference.h"
-#include "graph/backward.h"
-#include "graph/propagate.h"
 #include "ops/builtin.h"
 
 namespace spmd::python {
@@ -12,12 +11,6 @@ namespace {
 struct PyValue {
   int id;
   TensorType type;
-};
-
-struct PyPlan {
-  Plan plan;
-  Program program;
-  std::optional<BackwardProgram> backward;
 };
 
 constexpr std::string_view kValueKinds[] = {"input", "parameter", "constant", "result"};
@@ -68,85 +61,27 @@ py::list AddFallback(Graph& graph, const std::string& name, const std::string& o
   return OutputsOf(graph, graph.AddFallback(name, op, ids, ToTypes(results)));
 }
 
-PyPlan PropagatePins(std::shared_ptr<Graph> graph, py::handle mesh_object, const py::list& items,
-                     bool training) {
-  const MeshPtr mesh = ToMesh(mesh_object);
-  std::vector<Pin> pins;
-  for (py::handle item : items) {
-    const auto pair = py::reinterpret_borrow<py::tuple>(item);
-    const std::string key(ToText(pair[0], "a pin's key"));
-    pins.push_back({key, InContext([&] { return Cat("the pin ", Quote(key)); },
-                                   [&] { return ToLayout(pair[1], *mesh); })});
-  }
-  const py::gil_scoped_release release;
-  PyPlan result = {Propagate(graph, mesh, pins), {}};
-  result.program = Schedule(result.plan);
-  if (training) result.backward = Differentiate(result.plan, result.program);
-  return result;
-}
-
-// ("move", from slot, to slot, from spec, to spec) or ("run", node, input slots, output slots, op).
-py::list Instructions(const PyPlan& self) {
-  py::list instructions;
-  for (const auto& instruction : self.program.instructions) {
-    if (const auto* move = std::get_if<Program::Move>(&instruction)) {
-      const auto spec = [&](int slot) {
-        return PySpec({self.plan.graph->values()[move->value].type, self.program.slot_layouts[slot],
-                       self.plan.mesh});
-      };
-      instructions.append(py::make_tuple("move", move->from_slot, move->to_slot,
-                                         spec(move->from_slot), spec(move->to_slot)));
-      continue;
+// A node's arguments by keyword, less those left at their defaults.
+py::dict Keywords(const Graph& graph, int id) {
+  const Node& node = graph.nodes().at(id);
+  const OpCall& call = node.op->call;
+  py::dict keywords;
+  for (int i = 0; i < std::ssize(call.schema().params); ++i) {
+    const Param& param = call.schema().params[i];
+    py::list tensors;
+    for (const Operand& input : call.inputs()) {
+      if (input.param != i) continue;
+      while (static_cast<int>(tensors.size()) < input.element) tensors.append(py::none());
+      tensors.append(ValueOf(graph, node.inputs[input.index]));
     }
-    const Program::Run& run = std::get<Program::Run>(instruction);
-    PyInference op = {self.plan.sharded_op(run.node), {}};
-    for (int slot : run.input_slots) op.given.push_back(self.program.slot_layouts[slot]);
-    instructions.append(py::make_tuple("run", run.node, ToList(run.input_slots),
-                                       ToList(run.output_slots), std::move(op)));
-  }
-  return instructions;
-}
-
-PySpec SpecIn(const PyPlan& self, int value, const Layout& layout) {
-  return Spec{self.plan.graph->values()[value].type, layout, self.plan.mesh};
-}
-
-// None, or (loss, {source: (slot, spec)}, dropped slots, instructions). An instruction is ("move"
-// or "finish" or "regather", from slot, to slot, from spec, to spec) or ("run", node, slots,
-// slots).
-py::object Backward(const PyPlan& self) {
-  if (!self.backward) return py::none();
-  const BackwardProgram& program = *self.backward;
-  py::list instructions;
-  for (const auto& instruction : program.instructions) {
-    if (const auto* move = std::get_if<BackwardProgram::Move>(&instruction)) {
-      instructions.append(
-          py::make_tuple(move->is_last ? "finish" : "move", move->from_slot, move->to_slot,
-                         SpecIn(self, move->value, program.slot_layouts[move->from_slot]),
-                         SpecIn(self, move->value, program.slot_layouts[move->to_slot])));
-    } else if (const auto* again = std::get_if<BackwardProgram::Regather>(&instruction)) {
-      const Program::Move& gather = again->move;
-      instructions.append(py::make_tuple(
-          "regather", gather.value, gather.to_slot, PySpec(self.plan.spec(gather.value)),
-          SpecIn(self, gather.value, self.program.slot_layouts[gather.to_slot])));
-    } else {
-      const auto& run = std::get<BackwardProgram::Run>(instruction);
-      instructions.append(
-          py::make_tuple("run", run.node, ToList(run.input_slots), ToList(run.output_slots)));
+    const py::str name(param.shown_name());
+    if (!tensors.empty()) {
+      keywords[name] = param.type == ParamType::kTensorList ? py::object(tensors) : py::object(tensors[0]);
+    } else if (!param.default_value || call.attr(i) != *param.default_value) {
+      keywords[name] = FromAttr(call.attr(i));
     }
   }
-  py::dict gradients;
-  for (const auto& [value, slot] : program.gradients) {
-    gradients[py::int_(value)] =
-        py::make_tuple(slot, SpecIn(self, value, program.slot_layouts[slot]));
-  }
-  return py::make_tuple(program.loss, gradients, ToList(program.dropped_slots), instructions);
-}
-
-py::list Collectives(const PyPlan& self) {
-  py::list all = ToList(ListCollectives(self.plan, self.program));
-  if (self.backward) all += ToList(ListCollectives(self.plan, self.program, *self.backward));
-  return all;
+  return keywords;
 }
 
 }  // namespace
@@ -179,6 +114,15 @@ void BindGraph(py::module_& module) {
            [](const Graph& self, py::handle name) {
              return ToList(self.Get(std::string(ToText(name, "a name"))).values);
            })
+      .def("matches",
+           [](const Graph& self, py::handle key) {
+             py::list values;
+             for (const Name* name : Matches(self, std::string(ToText(key, "a name")))) values += ToList(name->values);
+             return values;
+           })
+      .def("value", &ValueOf)
+      .def("kind", [](const Graph& self, int id) { return kValueKinds[static_cast<int>(self.values().at(id).kind)]; })
+      .def("keywords", &Keywords)
       .def("first_difference", &FirstDifference)
       .def("value_names",
            [](const Graph& self) {
@@ -194,18 +138,6 @@ void BindGraph(py::module_& module) {
         }
         return nodes;
       });
-
-  py::class_<PyPlan>(module, "Plan")
-      .def("spec",
-           [](const PyPlan& self, size_t value) {
-             if (value >= self.plan.layouts.size()) Fail("the plan has no value ", value, ".");
-             return PySpec(self.plan.spec(static_cast<int>(value)));
-           })
-      .def("collectives", &Collectives)
-      .def("backward", &Backward)
-      .def("instructions", &Instructions);
-
-  module.def("propagate", &PropagatePins);
 }
 
 }  // namespace spmd::python

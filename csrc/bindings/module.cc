@@ -35,6 +35,9 @@ PYBIND11_MODULE(_core, module) {
   BindPaddleRules(module);
   BindCustomRules(module);
   BindGraph(module);
+  BindPlan(module);
+  BindSolver(module);
+  BindPlanner(module);
 }
 
 }  // namespace spmd::python

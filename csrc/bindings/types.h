@@ -2,7 +2,7 @@
 #pragma once
 
 #include "bindings/convert.h"
-#include "layout/layout.h"
+#include "graph/pins.h"
 
 namespace spmd::python {
 
@@ -55,6 +55,8 @@ const MeshPtr& ToMesh(py::handle value, std::string_view what = "mesh");
 const PySpec& ToSpec(py::handle value, std::string_view what);
 // From text, a tuple such as ("dp", None), or a Layout. Axes go by name.
 Layout ToLayout(py::handle value, const Mesh& mesh);
+// From a list of (key, layout).
+std::vector<Pin> ToPins(const py::list& items, const Mesh& mesh);
 AxisSet ToAxes(py::handle names, const Mesh& mesh);
 
 }  // namespace spmd::python

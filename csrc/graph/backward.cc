@@ -1,6 +1,7 @@
 #include "graph/backward.h"
 
 #include <ranges>
+#include <set>
 
 #include "layout/reshard.h"
 #include "layout/text.h"
@@ -10,95 +11,96 @@ namespace {
 
 constexpr int kNone = BackwardProgram::kNone;
 
-int FindLoss(const Graph& graph) {
-  std::vector<std::string> names;
-  for (const auto& [name, value] : graph.outputs()) {
-    if (name == "loss" || graph.outputs().size() == 1) return value;
-    names.push_back(Quote(name));
-  }
-  Fail("training starts from the output named \"loss\", or the only output, but the outputs are ",
-       Join(names), ". Return a loss; a Hugging Face model does when it is given labels.");
-}
-
-// Whether the input is in a linear group that passes `test`.
-bool InGroup(const Signature& sig, int input, const auto& test) {
-  return std::ranges::any_of(sig.linear_groups, [&](const LinearGroup& group) {
-    return group.inputs.contains(input) && test(group);
-  });
-}
-
-bool IsUnread(const Signature& sig, int input) {
-  return InGroup(sig, input, [](const LinearGroup& group) { return group.is_unread; });
-}
-
-// The layout with its cuts, and a pending sum along `axes` alone.
-Layout Summed(Layout layout, AxisSet axes) {
-  layout.SetPartial(axes, ReduceOp::kSum);
-  return layout;
-}
-
 class Differentiation {
  public:
-  Differentiation(const Plan& plan, const Program& forward)
+  Differentiation(const Plan& plan, const Dataflow& flow, const Program& forward)
       : plan_(plan),
+        training_(*plan.training),
         graph_(*plan.graph),
         mesh_(*plan.mesh),
+        flow_(flow),
         forward_(forward),
-        terms_(graph_.values().size()) {}
+        recomputed_(BlockOfEachNode(graph_, training_.recomputed)),
+        kept_(training_.kept.begin(), training_.kept.end()),
+        terms_(graph_.values().size()),
+        gathers_(plan),
+        reductions_(plan) {}
 
   BackwardProgram Run() {
-    FindDependents();
-    const int loss = program_.loss = FindLoss(graph_);
-    if (!varies_[loss]) Fail("the loss depends on nothing that takes a gradient.");
-    SlotFor(loss, Summed(plan_.layouts[loss], {}));
-    FindGatheredParameters();
-    std::vector<int> first_user(terms_.size(), kNone);
-    for (int id = static_cast<int>(graph_.nodes().size()) - 1; id >= 0; --id) {
-      for (int value : graph_.nodes()[id].inputs) first_user[value] = id;
-    }
-    for (const auto& instruction : std::views::reverse(forward_.instructions)) {
-      const auto* run = std::get_if<Program::Run>(&instruction);
+    SlotFor(flow_.loss(), GradientLayout(plan_.layouts[flow_.loss()]));
+    FindDroppedParameters();
+    int replayed = -1;
+    for (int index = static_cast<int>(forward_.instructions.size()) - 1; index >= 0; --index) {
+      const auto* run = std::get_if<Program::Run>(&forward_.instructions[index]);
       if (!run) continue;
-      Visit(*run);
+      if (flow_.is_differentiated(run->node)) {
+        const int block = recomputed_[run->node];
+        if (block >= 0 && std::exchange(replayed, block) != block) Replay(index);
+        Visit(*run);
+      }
       for (int value : graph_.nodes()[run->node].inputs) {
-        const bool is_source = graph_.values()[value].kind != ValueKind::kResult;
-        if (!is_source || first_user[value] != run->node || terms_[value].empty()) continue;
-        program_.gradients[value] =
-            Collect(run->node, value, Summed(plan_.layouts[value], {}), true);
+        if (graph_.values()[value].kind == ValueKind::kResult || terms_[value].empty() ||
+            flow_.uses(value)[0].node != run->node) {
+          continue;
+        }
+        program_.gradients[value] = Collect(run->node, value, GradientLayout(plan_.layouts[value]));
       }
     }
     return std::move(program_);
   }
 
  private:
-  void FindDependents() {
-    for (const Value& value : graph_.values()) varies_.push_back(value.takes_gradient);
-    for (const Node& node : graph_.nodes()) {
-      bool varies = false;
-      for (int i = 0; i < node.inputs.size(); ++i) varies |= Varies(node, i);
-      for (int i = 0; i < node.outputs.size(); ++i) {
-        const OperandInfo& output = node.op->sig.outputs[i];
-        varies_[node.outputs[i]] =
-            varies && !node.stops_gradient && !output.is_placeholder && !IsExact(output.type.dtype);
-      }
-    }
-  }
-
-  bool Varies(const Node& node, int input) const {
-    return varies_[node.inputs[input]] && !IsUnread(node.op->sig, input);
-  }
-
-  void FindGatheredParameters() {
+  // A gathered parameter is dropped if backward reads it. Where a block is recomputed, its own
+  // gathers are repeated with it.
+  void FindDroppedParameters() {
+    std::map<int, int> roots;
+    std::set<int> read, needed_by_replay;
     for (const auto& instruction : forward_.instructions) {
+      const int node = NodeOf(instruction);
+      const ValueIds reads = Reads(instruction);
       const auto* move = std::get_if<Program::Move>(&instruction);
-      if (!move || graph_.values()[move->value].kind != ValueKind::kParameter) continue;
+      for (int i = 0; i < reads.size(); ++i) {
+        const auto root = roots.find(reads[i]);
+        if (root == roots.end()) continue;
+        if (recomputed_[node] >= 0) needed_by_replay.insert(root->second);
+        if (!move && flow_.saves_input(node, i)) read.insert(root->second);
+        if (move || i > 0 || !flow_.is_view(node)) continue;
+        for (int slot : Writes(instruction)) roots[slot] = root->second;
+      }
+      if (!move || graph_.values()[move->value].kind != ValueKind::kParameter ||
+          kept_.contains(move->value) || recomputed_[node] >= 0) {
+        continue;
+      }
       const auto steps = ReshardSteps(graph_.values()[move->value].type, plan_.layouts[move->value],
                                       forward_.slot_layouts[move->to_slot], mesh_);
-      if (std::ranges::find(steps, StepKind::kAllGather, &Step::kind) == steps.end()) continue;
-      gathered_[move->to_slot] = *move;
-      gathered_[move->to_slot].from_slot = move->value;
-      program_.dropped_slots.push_back(move->to_slot);
+      if (std::ranges::none_of(steps, IsCollective, &Step::kind)) continue;
+      roots[move->to_slot] = move->to_slot;
+      to_regather_[move->to_slot] = move->value;
     }
+    for (const auto& [slot, root] : roots) {
+      if (read.contains(root) && !needed_by_replay.contains(root)) program_.dropped[slot] = root;
+    }
+  }
+
+  // Repeats what the differentiated nodes of a block need, up to its instruction `last`.
+  void Replay(int last) {
+    const int block = recomputed_[NodeOf(forward_.instructions[last])];
+    BackwardProgram::Replay replay;
+    std::set<int> needed;
+    for (int index = last; index >= 0; --index) {
+      const Program::Instruction& instruction = forward_.instructions[index];
+      if (recomputed_[NodeOf(instruction)] != block) break;
+      const auto* move = std::get_if<Program::Move>(&instruction);
+      const bool is_read =
+          std::ranges::any_of(Writes(instruction), [&](int slot) { return needed.contains(slot); });
+      if (move ? !is_read || kept_.contains(move->value)
+               : !is_read && !flow_.is_differentiated(NodeOf(instruction)))
+        continue;
+      for (int slot : Reads(instruction)) needed.insert(slot);
+      replay.instructions.push_back(index);
+    }
+    std::ranges::reverse(replay.instructions);
+    program_.instructions.push_back(std::move(replay));
   }
 
   int SlotFor(int value, const Layout& layout) {
@@ -110,9 +112,17 @@ class Differentiation {
     return terms_[value].back();
   }
 
-  // Adds up the terms of a value's gradient in `goal`. A term that can join another for free does
-  // so first, and they travel together.
-  int Collect(int node, int value, const Layout& goal, bool is_source) {
+  // Adds up the terms of a value's gradient in `goal`, by way of its meeting layout if it has one.
+  int Collect(int node, int value, const Layout& goal) {
+    if (const auto meeting = training_.meetings.find(value);
+        meeting != training_.meetings.end() && meeting->second != goal) {
+      terms_[value] = {AddUp(node, value, meeting->second, false)};
+    }
+    return AddUp(node, value, goal, graph_.values()[value].kind != ValueKind::kResult);
+  }
+
+  // A term that can join another for free does so first, and they travel together.
+  int AddUp(int node, int value, const Layout& goal, bool may_wait) {
     const auto is_free = [&](int from, int to) {
       return ReshardTraffic(graph_.values()[value].type, program_.slot_layouts[from],
                             program_.slot_layouts[to], mesh_) == Traffic();
@@ -127,42 +137,36 @@ class Differentiation {
                is_free(term, other);
       });
       if (host == terms.end()) continue;
-      program_.instructions.push_back(BackwardProgram::Move{node, value, term, *host, false});
+      program_.instructions.push_back(BackwardProgram::Move{node, value, term, *host});
       terms.erase(i);
     }
-    for (int term : terms)
-      program_.instructions.push_back(BackwardProgram::Move{node, value, term, result, is_source});
+    for (int term : terms) {
+      program_.instructions.push_back(BackwardProgram::Move{
+          node, value, term, result,
+          may_wait ? reductions_.Add(value, program_.slot_layouts[term], goal) : kNoBucket});
+    }
     return result;
   }
 
-  // Along an axis that the op does not use, a partial gradient may stay partial. It does if that
-  // leaves no more to reduce.
-  AxisSet StillPartial(const Node& node, const Strategy& strategy) const {
+  // The axes that the op does not use, along which its gradients stay partial.
+  AxisSet StillPartial(int id) const {
+    const Node& node = graph_.nodes()[id];
     const Signature& sig = node.op->sig;
+    const Strategy& strategy = plan_.strategies[id];
+    if (const auto given = training_.pending.find(id); given != training_.pending.end())
+      return given->second;
     AxisSet partial;
     double growth = 0;
     for (int i = 0; i < node.outputs.size(); ++i) {
+      if (terms_[node.outputs[i]].empty()) continue;
       for (int slot : terms_[node.outputs[i]]) partial |= program_.slot_layouts[slot].partial;
-      if (!terms_[node.outputs[i]].empty())
-        growth -= EstimateShardBytes(sig.outputs[i].type, OutputLayout(sig, i, strategy), mesh_);
+      growth -= EstimateShardBytes(sig.outputs[i].type, OutputLayout(sig, i, strategy), mesh_);
     }
     for (int i = 0; i < node.inputs.size(); ++i) {
-      if (Varies(node, i))
+      if (flow_.gives_gradient(id, i))
         growth += EstimateShardBytes(sig.inputs[i].type, InputLayout(sig, i, strategy), mesh_);
     }
-    return growth <= 0 ? partial - strategy.factors.used_axes() : AxisSet();
-  }
-
-  // An op's gradients do not depend on an addend, on the terms of a sum, or on the one input that
-  // varies if the op is linear in it.
-  bool BackwardReads(const Node& node, int input) const {
-    const Signature& sig = node.op->sig;
-    return !sig.inputs[input].is_addend && !InGroup(sig, input, [&](const LinearGroup& group) {
-      for (int i = 0; i < node.inputs.size(); ++i) {
-        if (Varies(node, i) && !group.inputs.contains(i) && !sig.inputs[i].is_addend) return false;
-      }
-      return group.is_unread || group.ops.contains(ReduceOp::kSum);
-    });
+    return growth <= 0 ? partial : AxisSet();
   }
 
   void CheckIsSum(const Node& node, const Layout& layout) const {
@@ -174,62 +178,76 @@ class Differentiation {
   }
 
   void Visit(const Program::Run& forward) {
-    const Node& node = graph_.nodes()[forward.node];
-    if (std::ranges::all_of(node.outputs, [&](int value) { return terms_[value].empty(); })) return;
+    const int id = forward.node;
+    const Node& node = graph_.nodes()[id];
     const Signature& sig = node.op->sig;
-    const Strategy& strategy = plan_.strategies[forward.node];
-    const AxisSet differing = strategy.factors.used_axes() | StillPartial(node, strategy);
+    const Strategy& strategy = plan_.strategies[id];
+    const AxisSet differing = strategy.factors.used_axes() | StillPartial(id);
     const auto gradient = [&](const Layout& layout) {
       CheckIsSum(node, layout);
-      return Summed(layout, differing - layout.used_axes());
+      return GradientLayout(layout, differing);
     };
 
-    BackwardProgram::Run run = {forward.node, {}, {}};
+    BackwardProgram::Run run = {id, {}, {}};
     for (int i = 0; i < node.outputs.size(); ++i) {
       const int value = node.outputs[i];
-      run.output_slots.push_back(
-          terms_[value].empty()
-              ? kNone
-              : Collect(forward.node, value, gradient(OutputLayout(sig, i, strategy)), false));
+      run.output_slots.push_back(flow_.has_gradient(value)
+                                     ? Collect(id, value, gradient(OutputLayout(sig, i, strategy)))
+                                     : kNone);
     }
     for (int i = 0; i < node.inputs.size(); ++i) {
       run.input_slots.push_back(
-          Varies(node, i) ? SlotFor(node.inputs[i], gradient(InputLayout(sig, i, strategy)))
-                          : kNone);
-      const auto gathered = gathered_.find(forward.input_slots[i]);
-      if (gathered != gathered_.end() && BackwardReads(node, i)) {
-        program_.instructions.push_back(BackwardProgram::Regather{forward.node, gathered->second});
-        gathered_.erase(gathered);
-      }
+          flow_.gives_gradient(id, i)
+              ? SlotFor(node.inputs[i], gradient(InputLayout(sig, i, strategy)))
+              : kNone);
+      const auto dropped = program_.dropped.find(forward.input_slots[i]);
+      if (dropped == program_.dropped.end() || !to_regather_.contains(dropped->second)) continue;
+      const int slot = dropped->second, value = to_regather_.extract(slot).mapped();
+      program_.instructions.push_back(BackwardProgram::Regather{
+          id, value, slot, gathers_.Add(value, plan_.layouts[value], forward_.slot_layouts[slot])});
     }
     program_.instructions.push_back(std::move(run));
   }
 
   const Plan& plan_;
+  const Training& training_;
   const Graph& graph_;
   const Mesh& mesh_;
+  const Dataflow& flow_;
   const Program& forward_;
+  const std::vector<int> recomputed_;  // Each node's block, if that is recomputed.
+  const std::set<int> kept_;
   BackwardProgram program_;
-  std::vector<bool> varies_;     // Whether each value depends on one that takes a gradient.
-  std::vector<ValueIds> terms_;  // The slots that hold parts of each value's gradient.
-  std::map<int, Program::Move> gathered_;  // By slot, until gathered again.
+  std::vector<ValueIds> terms_;     // The slots that hold parts of each value's gradient.
+  std::map<int, int> to_regather_;  // The parameter in each forward slot, until it is.
+  Buckets gathers_, reductions_;
 };
 
 }  // namespace
 
-BackwardProgram Differentiate(const Plan& plan, const Program& forward) {
-  return Differentiation(plan, forward).Run();
+BackwardProgram Differentiate(const Plan& plan, const Dataflow& flow, const Program& forward) {
+  return Differentiation(plan, flow, forward).Run();
 }
 
-std::vector<Collective> ListCollectives(const Plan& plan, const Program& forward,
-                                        const BackwardProgram& backward) {
+ScheduledPlan::ScheduledPlan(Plan given)
+    : plan(std::move(given)),
+      flow(*plan.graph, plan.training.has_value()),
+      forward(Schedule(plan)) {
+  if (plan.training) backward = Differentiate(plan, flow, forward);
+}
+
+std::vector<Collective> ScheduledPlan::Collectives() const {
   const Graph& graph = *plan.graph;
   const Mesh* mesh = plan.mesh.get();
-  std::vector<Collective> collectives;
+  std::vector<Collective> all;
+  for (const auto& instruction : forward.instructions)
+    AppendCollectives(all, plan, forward, instruction);
+  const size_t forward_count = all.size();
+
   const auto add_move = [&](int node, int id, const Layout& from, const Layout& to,
                             const std::string& reason) {
     const TensorType& type = graph.values()[id].type;
-    AppendCollectives(collectives, ReshardSteps(type, from, to, *mesh), type, *mesh, reason,
+    AppendCollectives(all, ReshardSteps(type, from, to, *mesh), type, *mesh, reason,
                       graph.nodes()[node].name);
   };
   for (const auto& instruction : backward.instructions) {
@@ -240,18 +258,25 @@ std::vector<Collective> ListCollectives(const Plan& plan, const Program& forward
                Cat("the gradient of ", graph.values()[move->value].name, " arrives as ",
                    FormatLayout(from, mesh), " and is needed as ", FormatLayout(to, mesh)));
     } else if (const auto* again = std::get_if<BackwardProgram::Regather>(&instruction)) {
-      const int value = again->move.value;
-      add_move(
-          again->node, value, plan.layouts[value], forward.slot_layouts[again->move.to_slot],
-          Cat(graph.values()[value].name, " is stored cut, and was not kept whole after forward"));
+      add_move(again->node, again->value, plan.layouts[again->value],
+               forward.slot_layouts[again->slot],
+               Cat(graph.values()[again->value].name,
+                   " is stored cut, and was not kept whole after forward"));
+    } else if (const auto* replay = std::get_if<BackwardProgram::Replay>(&instruction)) {
+      const size_t first = all.size();
+      for (int index : replay->instructions)
+        AppendCollectives(all, plan, forward, forward.instructions[index]);
+      for (Collective& repeated : all | std::views::drop(first))
+        repeated.reason.insert(0, "recomputing: ");
     } else if (const auto& run = std::get<BackwardProgram::Run>(instruction);
-               !run.input_slots.empty() && run.input_slots[0] != kNone) {
-      plan.sharded_op(run.node).AppendStatistics(collectives, graph.nodes()[run.node].name,
+               run.input_slots[0] != kNone) {
+      plan.sharded_op(run.node).AppendStatistics(all, graph.nodes()[run.node].name,
                                                  /*is_backward=*/true);
     }
   }
-  for (Collective& collective : collectives) collective.is_backward = true;
-  return collectives;
+  for (Collective& collective : all | std::views::drop(forward_count))
+    collective.is_backward = true;
+  return all;
 }
 
 }  // namespace spmd

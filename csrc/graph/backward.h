@@ -6,8 +6,7 @@
 // the forward pass is undone: each gradient goes straight to the layout that is needed next.
 #pragma once
 
-#include <map>
-
+#include "graph/dataflow.h"
 #include "graph/program.h"
 
 namespace spmd {
@@ -16,33 +15,46 @@ namespace spmd {
 struct BackwardProgram {
   static constexpr int kNone = -1;
 
-  // Empties a slot into another. `is_last` marks a move into a source's finished gradient.
+  // Empties a slot into another.
   struct Move {
     int node, value;
     int from_slot, to_slot;
-    bool is_last;
+    int bucket = kNoBucket;
   };
-  // Repeats the forward move that gathered a parameter, which was not kept.
+  // Gathers a parameter into a forward slot again.
   struct Regather {
-    int node;
-    Program::Move move;
+    int node, value, slot;
+    int bucket;
+  };
+  // Repeats these forward instructions, to make a block's activations again.
+  struct Replay {
+    std::vector<int> instructions;
   };
   struct Run {
     int node;
     ValueIds input_slots, output_slots;  // kNone where there is no gradient.
   };
 
-  std::vector<std::variant<Move, Regather, Run>> instructions;
+  std::vector<std::variant<Move, Regather, Replay, Run>> instructions;
   std::vector<Layout> slot_layouts;  // Slot 0 is the loss's gradient, where backward starts.
   std::map<int, int> gradients;      // The slot of each source that gets one.
-  std::vector<int> dropped_slots;    // Forward slots that hold a gathered parameter.
-  int loss = kNone;
+  // For each forward slot that is regathered, or is a view of one that is: that slot.
+  std::map<int, int> dropped;
 };
 
-// Starts from the output named "loss", or the only output.
-BackwardProgram Differentiate(const Plan& plan, const Program& forward);
+BackwardProgram Differentiate(const Plan& plan, const Dataflow& flow, const Program& forward);
 
-std::vector<Collective> ListCollectives(const Plan& plan, const Program& forward,
-                                        const BackwardProgram& backward);
+// A plan with its programs.
+struct ScheduledPlan {
+  explicit ScheduledPlan(Plan plan);
+
+  // In the order that they run.
+  std::vector<Collective> Collectives() const;
+
+  Plan plan;
+  Dataflow flow;
+  Program forward;
+  BackwardProgram backward;  // Empty unless the plan is for training.
+};
 
 }  // namespace spmd

@@ -4,7 +4,15 @@
 
 namespace spmd {
 
-std::vector<std::optional<Layout>> ResolvePins(const Graph& graph, const Mesh& mesh,
+std::vector<const Name*> Matches(const Graph& graph, const std::string& key) {
+  std::vector<const Name*> names;
+  for (const Name& name : graph.Find(key) ? std::span<const Name>() : graph.names()) {
+    if (MatchesGlob(key, name.text)) names.push_back(&name);
+  }
+  return names.empty() ? std::vector{&graph.Get(key)} : names;
+}
+
+Pinned ResolvePins(const Graph& graph, const Mesh& mesh,
                                                const std::vector<Pin>& pins) {
   struct Holder {
     const Pin* pin = nullptr;
@@ -40,16 +48,10 @@ std::vector<std::optional<Layout>> ResolvePins(const Graph& graph, const Mesh& m
   }
   for (const Pin& pin : pins) {
     if (graph.Find(pin.key)) continue;
-    bool matched = false;
-    for (const Name& name : graph.names()) {
-      if (!MatchesGlob(pin.key, name.text)) continue;
-      matched = true;
-      apply(pin, name, false);
-    }
-    if (!matched) graph.Get(pin.key);
+    for (const Name* name : Matches(graph, pin.key)) apply(pin, *name, false);
   }
 
-  std::vector<std::optional<Layout>> layouts(holders.size());
+  Pinned layouts(holders.size());
   for (size_t id = 0; id < holders.size(); ++id) {
     if (holders[id].pin) layouts[id] = holders[id].pin->layout;
   }

@@ -12,9 +12,15 @@ struct Pin {
   Layout layout;
 };
 
-// The pinned layout of each value, if it has one. An exact name beats a glob. Keys of equal
+// The names that a key matches. Fails, with the near names, if there are none.
+std::vector<const Name*> Matches(const Graph& graph, const std::string& key);
+
+// The pinned layout of each value, if it has one.
+using Pinned = std::vector<std::optional<Layout>>;
+
+// An exact name beats a glob. Keys of equal
 // standing that disagree, a key that matches nothing and a layout that does not fit are errors.
-std::vector<std::optional<Layout>> ResolvePins(const Graph& graph, const Mesh& mesh,
+Pinned ResolvePins(const Graph& graph, const Mesh& mesh,
                                                const std::vector<Pin>& pins);
 
 }  // namespace spmd

@@ -8,6 +8,7 @@ namespace spmd {
 Program Schedule(const Plan& plan) {
   const Graph& graph = *plan.graph;
   Program program = {{}, plan.layouts};
+  Buckets buckets(plan);
   std::vector<ValueIds> copies(graph.values().size());
   const auto new_slot = [&](Layout layout) {
     program.slot_layouts.push_back(std::move(layout));
@@ -25,7 +26,11 @@ Program Schedule(const Plan& plan) {
       if (traffic(copy) < traffic(source)) source = copy;
     }
     copies[value].push_back(new_slot(std::move(needed)));
-    program.instructions.push_back(Program::Move{node, input, value, source, copies[value].back()});
+    Program::Move move = {node, input, value, source, copies[value].back()};
+    if (source == value && graph.values()[value].kind == ValueKind::kParameter) {
+      move.bucket = buckets.Add(value, plan.layouts[value], program.slot_layouts.back());
+    }
+    program.instructions.push_back(move);
     return copies[value].back();
   };
 
@@ -50,29 +55,38 @@ Program Schedule(const Plan& plan) {
   return program;
 }
 
-std::vector<Collective> ListCollectives(const Plan& plan, const Program& program) {
-  const std::vector<Node>& nodes = plan.graph->nodes();
-  std::vector<Collective> collectives;
-  for (const auto& instruction : program.instructions) {
-    if (const auto* run = std::get_if<Program::Run>(&instruction)) {
-      plan.sharded_op(run->node).AppendStatistics(collectives, nodes[run->node].name);
-      continue;
-    }
-    const Program::Move& move = std::get<Program::Move>(instruction);
-    const Layout &from = program.slot_layouts[move.from_slot],
-                 &to = program.slot_layouts[move.to_slot];
-    if (move.input >= 0) {
-      plan.sharded_op(move.node).AppendMoves(collectives, move.input, from, nodes[move.node].name);
-      continue;
-    }
-    const Value& value = plan.graph->values()[move.value];
-    AppendCollectives(collectives, ReshardSteps(value.type, from, to, *plan.mesh), value.type,
-                      *plan.mesh,
-                      Cat(value.name, " is made as ", FormatLayout(from, plan.mesh.get()),
-                          " and pinned to ", FormatLayout(to, plan.mesh.get())),
-                      nodes[move.node].name);
-  }
-  return collectives;
+int NodeOf(const Program::Instruction& instruction) {
+  return std::visit([](const auto& step) { return step.node; }, instruction);
+}
+
+ValueIds Reads(const Program::Instruction& instruction) {
+  const auto* run = std::get_if<Program::Run>(&instruction);
+  return run ? run->input_slots : ValueIds{std::get<Program::Move>(instruction).from_slot};
+}
+
+ValueIds Writes(const Program::Instruction& instruction) {
+  const auto* run = std::get_if<Program::Run>(&instruction);
+  return run ? run->output_slots : ValueIds{std::get<Program::Move>(instruction).to_slot};
+}
+
+void AppendCollectives(std::vector<Collective>& out, const Plan& plan, const Program& program,
+                       const Program::Instruction& instruction) {
+  const ShardedOp sharded = plan.sharded_op(NodeOf(instruction));
+  const std::string& node = plan.graph->nodes()[NodeOf(instruction)].name;
+  const auto* move = std::get_if<Program::Move>(&instruction);
+  if (!move) return sharded.AppendStatistics(out, node);
+  const Layout &from = program.slot_layouts[move->from_slot],
+               &to = program.slot_layouts[move->to_slot];
+  const Value& value = plan.graph->values()[move->value];
+  const std::string start = FormatLayout(from, plan.mesh.get()),
+                    end = FormatLayout(to, plan.mesh.get());
+  if (move->input >= 0 && value.kind != ValueKind::kParameter)
+    return sharded.AppendMoves(out, move->input, from, node);
+  AppendCollectives(out, ReshardSteps(value.type, from, to, *plan.mesh), value.type, *plan.mesh,
+                    move->input >= 0
+                        ? Cat(value.name, " is stored as ", start, " and used as ", end)
+                        : Cat(value.name, " is made as ", start, " and passed on as ", end),
+                    node);
 }
 
 }  // namespace spmd

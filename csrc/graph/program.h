@@ -2,7 +2,7 @@
 
 #include <variant>
 
-#include "graph/plan.h"
+#include "graph/buckets.h"
 
 namespace spmd {
 
@@ -13,19 +13,27 @@ struct Program {
   struct Move {
     int node, input, value;
     int from_slot, to_slot;
+    int bucket = kNoBucket;
   };
   struct Run {
     int node;
     ValueIds input_slots, output_slots;
   };
 
-  std::vector<std::variant<Move, Run>> instructions;
+  using Instruction = std::variant<Move, Run>;
+
+  std::vector<Instruction> instructions;
   std::vector<Layout> slot_layouts;
 };
 
 // A value is resharded to each layout once, from the copy that is cheapest to start from.
 Program Schedule(const Plan& plan);
 
-std::vector<Collective> ListCollectives(const Plan& plan, const Program& program);
+int NodeOf(const Program::Instruction& instruction);
+ValueIds Reads(const Program::Instruction& instruction);
+ValueIds Writes(const Program::Instruction& instruction);
+
+void AppendCollectives(std::vector<Collective>& out, const Plan& plan, const Program& program,
+                       const Program::Instruction& instruction);
 
 }  // namespace spmd

@@ -17,19 +17,9 @@ namespace {
 
 using LayoutRefs = SmallVector<const Layout*, 4>;
 
-// Removes the cuts over `axes`, and those inside them, which would be left strided.
-void Uncut(Layout& layout, AxisSet axes, const Mesh& mesh) {
-  int dim = -1;
-  for (const Cut& cut : layout.cuts) {
-    if (cut.dim == dim) axes.add(cut.axis);
-    if (axes.contains(cut.axis) && mesh.size(cut.axis) > 1) dim = cut.dim;
-  }
-  layout.Erase(axes);
-}
-
 class Propagation {
  public:
-  Propagation(const Graph& graph, const Mesh& mesh, std::vector<std::optional<Layout>> pins)
+  Propagation(const Graph& graph, const Mesh& mesh, Pinned pins)
       : graph_(graph), mesh_(mesh), pins_(std::move(pins)), neighbors_(pins_.size()) {
     for (size_t id = 0; id < pins_.size(); ++id) {
       wants_.push_back(pins_[id] ? Want{*pins_[id], mesh.axes()}
@@ -107,7 +97,7 @@ class Propagation {
       for (int i = 0; i < node->outputs.size(); ++i) {
         const Want& want = wants_[node->outputs[i]];
         const Layout made = OutputLayout(sig, i, strategy);
-        Uncut(strategy.factors, made.cut_axes() & DifferingAxes(made, want.layout), mesh_);
+        strategy.factors.Uncut(made.cut_axes() & DifferingAxes(made, want.layout), mesh_);
         whole_in_outputs = whole_in_outputs & (want.axes - want.layout.used_axes());
       }
       for (int i = 0; i < node->inputs.size(); ++i) {
@@ -117,7 +107,7 @@ class Propagation {
         const AxisSet whole = (strategy.factors.cut_axes() | whole_in_outputs) - needed.cut_axes();
         Want& want = wants_[value];
         const AxisSet known_whole = want.axes - want.layout.cut_axes();
-        Uncut(want.layout, DifferingAxes(want.layout, needed), mesh_);
+        want.layout.Uncut(DifferingAxes(want.layout, needed), mesh_);
         want.axes = want.layout.cut_axes() | known_whole | whole;
       }
     }
@@ -166,23 +156,23 @@ class Propagation {
         Layout& stored = plan.layouts[value];
         if (!is_used[value]) stored = needed;
         is_used[value] = true;
-        Uncut(stored, stored.partial | DifferingAxes(stored, needed), mesh_);
+        stored.Uncut(stored.partial | DifferingAxes(stored, needed), mesh_);
       }
     }
   }
 
   const Graph& graph_;
   const Mesh& mesh_;
-  const std::vector<std::optional<Layout>> pins_;
+  const Pinned pins_;
   std::vector<SmallVector<int, 4>> neighbors_;  // The nodes that make or use each value.
   std::vector<Want> wants_;
 };
 
 }  // namespace
 
-Plan Propagate(std::shared_ptr<const Graph> graph, MeshPtr mesh, const std::vector<Pin>& pins) {
-  Plan plan = {std::move(graph), std::move(mesh), {}, {}};
-  Propagation(*plan.graph, *plan.mesh, ResolvePins(*plan.graph, *plan.mesh, pins)).Run(plan);
+Plan Propagate(std::shared_ptr<const Graph> graph, MeshPtr mesh, Pinned pins) {
+  Plan plan = {std::move(graph), std::move(mesh), {}, {}, {}};
+  Propagation(*plan.graph, *plan.mesh, std::move(pins)).Run(plan);
   return plan;
 }
 

@@ -1,5 +1,7 @@
 #include "layout/layout.h"
 
+#include "base/hash.h"
+
 namespace spmd {
 namespace {
 
@@ -27,6 +29,22 @@ void Layout::Insert(Cut cut, const Mesh& mesh) {
   int index = 0;
   while (index < cuts.size() && comes_before(cuts[index])) ++index;
   cuts.insert(index, cut);
+}
+
+void Layout::Uncut(AxisSet axes, const Mesh& mesh) {
+  int dim = -1;
+  for (const Cut& cut : cuts) {
+    if (cut.dim == dim) axes.add(cut.axis);
+    if (axes.contains(cut.axis) && mesh.size(cut.axis) > 1) dim = cut.dim;
+  }
+  Erase(axes);
+}
+
+uint64_t HashOf(const Layout& layout) {
+  Hasher hasher;
+  hasher.Add(uint64_t{layout.partial.bits()} << 8 | static_cast<uint64_t>(layout.op));
+  for (const Cut& cut : layout.cuts) hasher.Add(cut.dim << 8 | cut.axis), hasher.Add(cut.blocks);
+  return hasher.digest();
 }
 
 bool IsContiguous(std::span<const Cut> cuts, const Mesh& mesh) {

@@ -72,9 +72,13 @@ struct Layout {
     }
     SetPartial(partial - axes, op);
   }
+  // The same, along with the cuts inside theirs, which would be left strided.
+  void Uncut(AxisSet axes, const Mesh& mesh);
 
   friend bool operator==(const Layout&, const Layout&) = default;
 };
+
+uint64_t HashOf(const Layout& layout);
 
 // The number of equal pieces that one dim's cuts need it to have.
 inline int64_t Pieces(std::span<const Cut> cuts, const Mesh& mesh) {

@@ -28,6 +28,7 @@ class AxisSet {
   static AxisSet Of(int axis) { return AxisSet(1u << axis); }
   static AxisSet First(int count) { return AxisSet((1u << count) - 1); }
 
+  uint32_t bits() const { return bits_; }
   bool empty() const { return bits_ == 0; }
   int size() const { return std::popcount(bits_); }
   bool contains(int axis) const { return bits_ >> axis & 1; }

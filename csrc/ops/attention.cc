@@ -55,6 +55,12 @@ Signature Attention(const OpCall& op) {
   if (op.has_input("attn_mask")) sig.BroadcastInput("attn_mask", {batch, heads, queries, keys});
   sig.Output("out", {batch, heads, queries, values}, q.dtype());
   sig.LinearIn({v});
+  for (Factor width : {features, values}) sig.Multiplies({batch, heads, queries, keys, width});
+  sig.effort().result = Effort::kNewTransposed;
+  sig.effort().saves = Effort::kInputsAndOutput;
+  if (op.has_input("attn_mask") && op.input("attn_mask").dtype() == DType::kBool) {
+    sig.SavesCopy("attn_mask", q.dtype());  // The kernels take a mask to add.
+  }
   if (op.Bool("is_causal")) sig.Kernel("causal_attention", {queries});
   if (drops) sig.Random();
   return sig.Build();
@@ -81,6 +87,7 @@ Signature FlashAttention(const OpCall& op) {
   sig.Output("softmax", {batch, heads, queries, keys}, q.dtype());
   sig.Output("softmax_lse", {batch, heads, queries}, StatisticType(q.dtype()));
   sig.Placeholder("seed_offset", {2}, DType::kI64);
+  for (Factor width : {features, values}) sig.Multiplies({batch, heads, queries, keys, width});
   if (drops) sig.Random();
   return sig.Build();
 }

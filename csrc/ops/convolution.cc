@@ -82,6 +82,7 @@ Signature Convolution(const OpCall& op, bool is_transposed) {
   SignatureBuilder sig(op);
   const Convolving conv(sig, op, op.Bool("transposed", is_transposed), kMap, kReduce, kMap);
   sig.Output("out", conv.y);
+  sig.Multiplies({op.Bool("transposed", is_transposed) ? conv.x : conv.y, conv.filter.from(1)});
   if (op.has_input("bias")) {
     sig.Addend("bias", {conv.all_out});
     sig.Kernel("convolution", {conv.in});

@@ -72,6 +72,7 @@ Signature GroupedMatmul(const OpCall& op) {
     sig.Input("offs", {sig.Whole(y.size(0))});
     sig.Output("out", {m, n}, op.Get("out_dtype", x.dtype()));
     sig.Kernel("grouped_matmul", {experts, m, n, k});
+    sig.Multiplies({experts, m, n, k}, 1.0 / static_cast<double>(std::max<int64_t>(y.size(0), 1)));
   } else {
     Fail("only a 3-D second operand, one matrix for each expert, has a rule.");
   }

@@ -16,6 +16,7 @@ Signature Softmax(const OpCall& op, bool takes_log) {
   sig.AllReduce("each row's maximum", axes, rows, kMax, StatisticType(dtype));
   sig.AllReduce("each row's sum of exponentials", axes, rows, kSum, StatisticType(dtype));
   sig.Kernel("softmax", axes, {takes_log});
+  sig.effort().saves = Effort::kOutput;
   return sig.Build();
 }
 

@@ -52,9 +52,11 @@ Signature Pointwise(const OpCall& op, Result result, Linear linear) {
     sig.LinearIn({op.inputs()[0]});
   }
   if (linear == kTogether && !HasNumberOperand(op)) LinearInAll(sig, op, kSum);
+  if (linear == kTogether) sig.effort().saves = Effort::kIndices;
   if (linear == kCopies) {
     const bool is_cast = ResultOf(op, result) != op.inputs()[0].dtype();
     LinearInAll(sig, op, is_cast ? kSum : ReduceOps::Any());
+    if (!is_cast) sig.effort().result = Effort::kView;
   }
   if (linear == kLargest || linear == kSmallest)
     LinearInAll(sig, op, linear == kLargest ? kMax : kMin);
@@ -71,6 +73,7 @@ Signature Select(const OpCall& op) {
     if (&input != &op.input("condition")) branches.push_back(input);
   }
   if (!branches.empty() && !HasNumberOperand(op)) sig.LinearIn(branches);
+  sig.effort().saves = Effort::kIndices;
   return sig.Build();
 }
 
@@ -157,6 +160,15 @@ Registry::Describe Random(Registry::Describe describe) {
   return Marked(std::move(describe), &Signature::is_random);
 }
 
+constexpr std::string_view kSavingResult = "exp expm1 reciprocal rsqrt sigmoid sqrt tan tanh";
+
+// For a function whose derivative follows from its result.
+Signature SavingResult(const OpCall& op, Result result) {
+  Signature sig = Pointwise(op, result, kNever);
+  sig.effort.saves = Effort::kOutput;
+  return sig;
+}
+
 class Table {
  public:
   explicit Table(Registry& rules) : rules_(rules) {}
@@ -190,13 +202,13 @@ class Table {
 void AddPaddleNames(Registry& rules) {
   Table table(rules);
   constexpr std::string_view kUnary = "Tensor x", kBinary = "Operand x, Operand y";
-  table.Paddle("ceil floor relu relu6 sign square trunc bitwise_not elementwise_unary", kUnary);
+  table.Paddle("ceil floor relu6 sign square trunc bitwise_not elementwise_unary", kUnary);
   table.Paddle(
-      "acos acosh asin asinh atan atanh cos cosh digamma erf erfinv exp expm1 hardswish lgamma log "
-      "log10 "
-      "log1p log2 logsigmoid reciprocal rsqrt sigmoid silu sin sinh softsign sqrt swish tan tanh "
-      "tanh_shrink",
+      "acos acosh asin asinh atan atanh cos cosh digamma erf erfinv hardswish lgamma log "
+      "log10 log1p log2 logsigmoid silu sin sinh softsign swish tanh_shrink",
       kUnary, kFloat);
+  rules.Add(kSavingResult, kUnary, With(SavingResult, kFloat));
+  rules.Add("relu", kUnary, With(SavingResult, kSame));
   table.Paddle("abs", kUnary, kReal);
   table.Paddle("logical_not", kUnary, kBool);
   table.Paddle("conj", kUnary, kSame, kLeading);
@@ -253,14 +265,15 @@ void AddAtenUnary(Registry& rules) {
   Table table(rules);
   constexpr std::string_view kUnary = "Tensor self";
   table.Aten(
-      "bitwise_not ceil floor frac hardsigmoid hardswish mish relu relu6 selu sgn sign silu square "
+      "bitwise_not ceil floor frac hardsigmoid hardswish mish relu6 selu sgn sign silu square "
       "trunc",
       kUnary);
   table.Aten(
-      "acos acosh asin asinh atan atanh cos cosh digamma erf erfc erfinv exp exp2 expm1 i0 lgamma "
-      "log log10 "
-      "log1p log2 reciprocal rsqrt sigmoid sin sinc sinh sqrt tan tanh",
+      "acos acosh asin asinh atan atanh cos cosh digamma erf erfc erfinv exp2 i0 lgamma "
+      "log log10 log1p log2 sin sinc sinh",
       kUnary, kFloat);
+  table.Aten(kSavingResult, kUnary, With(SavingResult, kFloat));
+  table.Aten("relu", kUnary, With(SavingResult, kSame));
   table.Pure(
       "log_sigmoid special_airy_ai special_bessel_j0 special_bessel_j1 special_bessel_y0 "
       "special_bessel_y1 "
@@ -315,7 +328,11 @@ void AddAtenUnary(Registry& rules) {
   table.Aten("exponential", "Tensor self, float lambd=1", Random(Overwrite));
   table.Aten("bernoulli", "Tensor self, Operand? p", random);
   rules.Aten("poisson", kUnary, random);
-  table.Aten("dropout", "Tensor input, float p, bool train", random);
+  table.Aten("dropout", "Tensor input, float p, bool train", [random](const OpCall& op) {
+    Signature sig = random(op);
+    if (!op.Bool("train") || op.Number("p") == 0) sig.effort.result = Effort::kView;
+    return sig;
+  });
   table.Aten("rrelu", "Tensor self, Scalar? lower, Scalar? upper, bool training=False", random);
   rules.Aten("native_dropout", "Tensor input, float p, bool? train",
              With(WithSecondOutput, "mask", DType::kBool, true));

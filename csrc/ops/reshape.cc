@@ -122,7 +122,9 @@ Shape CompleteShape(const Shape& from, Shape to, const Ints& copied) {
   return to;
 }
 
-Signature Relabel(SignatureBuilder& sig, const OpCall& op, const Factors& from, const Factors& to) {
+Signature Relabel(SignatureBuilder& sig, const OpCall& op, const Factors& from, const Factors& to,
+                  Effort::Result result = Effort::kReshaped) {
+  sig.effort().result = result;
   sig.Input("x", from);
   sig.Output("out", to);
   LinearInAll(sig, op);
@@ -217,7 +219,7 @@ Signature Reorder(const OpCall& op, const Ints& order) {
   SignatureBuilder sig(op);
   const Factors dims = sig.Map("d", op.input("x").shape());
   sig.paddle().keeps_partial = true;
-  return Relabel(sig, op, dims, Pick(dims, order));
+  return Relabel(sig, op, dims, Pick(dims, order), Effort::kStridedView);
 }
 
 Signature Permute(const OpCall& op) {

@@ -84,6 +84,24 @@ Signature Search(const OpCall& op) {
   return sig.Build();
 }
 
+// Mamba-2's recurrence: state = exp(dt a) state + dt x b, and out = state c. Heads come in groups
+// that share b and c.
+Signature SelectiveScan(const OpCall& op) {
+  const Operand &x = op.input("x", 4, 4), &b = op.input("b", 4, 4);
+  SignatureBuilder sig(op);
+  const Factor batch = sig.Map("batch"), time = sig.Whole(), features = sig.Map("features"), state = sig.Reduce("state");
+  const Factor groups = b.size(2) == 1 ? sig.Whole(1) : sig.Map("groups", b.size(2));
+  const Factor heads = sig.Product({groups, sig.Map("heads")});
+  sig.Input(x, {batch, time, heads, features});
+  sig.Input("dt", {batch, time, heads});
+  sig.Input("a", {heads});
+  for (const char* name : {"b", "c"}) sig.Input(name, {batch, time, groups, state});
+  sig.Output("out", {batch, time, heads, features}, x.dtype());
+  for (const char* name : {"x", "b", "c"}) sig.LinearIn({name});
+  sig.Multiplies({batch, time, heads, features, state}, 3);
+  return sig.Build();
+}
+
 enum Transform { kComplexToComplex, kRealToComplex, kComplexToReal };
 
 Signature Fourier(const OpCall& op, Transform transform) {
@@ -114,6 +132,7 @@ void AddScanRules(Registry& rules) {
             With(Order, kBoth));
   rules.Add("topk", "Tensor x, int k=1, int dim|axis=-1, bool largest=True, bool sorted=True",
             With(Order, kBoth));
+  rules.Add("selective_scan", "Tensor x, Tensor dt, Tensor a, Tensor b, Tensor c", SelectiveScan);
   rules.Add("roll", "Tensor x, int[] shifts, int[] dims|axis=[]", Rearrange);
 
   rules.Aten("cumsum", "Tensor self, int dim, dtype? dtype", With(Cumulate, true));

@@ -90,6 +90,7 @@ Signature Slice(const OpCall& op) {
   const auto [all, part] = SlicedDim(sig, op, x.size(dim));
   sig.Input(x, dims.With(dim, all));
   if (op.has_input("src")) sig.Input("src", dims.With(dim, part));
+  if (!op.has_input("src")) sig.effort().result = Effort::kStridedView;
   sig.Output("out", dims.With(dim, op.has_input("src") ? all : part), x.dtype());
   LinearInAll(sig, op);
   return sig.Build();
@@ -133,6 +134,7 @@ Signature Select(const OpCall& op) {
   const Factors dims = WholeAlong(sig, x.shape(), {dim});
   sig.Input(x, dims);
   if (op.has_input("src")) sig.Input("src", dims.Without(dim));
+  if (!op.has_input("src")) sig.effort().result = Effort::kStridedView;
   sig.Output("out", op.has_input("src") ? dims : dims.Without(dim), x.dtype());
   LinearInAll(sig, op);
   return sig.Build();
@@ -188,6 +190,7 @@ Signature SplitDim(const OpCall& op) {
   sig.Input(x, dims.With(dim, all));
   for (int64_t length : lengths) sig.Output("out", dims.With(dim, grain.Dim(length)));
   sig.Kernel("split", {all}, {dim});
+  sig.effort().result = Effort::kStridedView;
   LinearInAll(sig, op);
   return sig.Build();
 }
@@ -200,6 +203,7 @@ Signature Unbind(const OpCall& op) {
   const Factors dims = WholeAlong(sig, x.shape(), {dim});
   sig.Input(x, dims);
   for (int64_t i = 0; i < x.size(dim); ++i) sig.Output("out", dims.Without(dim));
+  sig.effort().result = Effort::kStridedView;
   LinearInAll(sig, op);
   return sig.Build();
 }

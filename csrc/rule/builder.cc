@@ -169,6 +169,17 @@ Statistic& SignatureBuilder::AllReduce(std::string_view name, const Factors& ove
   return sig_.statistics.emplace_back(std::move(statistic));
 }
 
+void SignatureBuilder::Multiplies(const Factors& factors, double scale) {
+  Effort::Multiplication& product = sig_.effort.multiplications.emplace_back();
+  product.scale = scale;
+  for (Factor factor : factors) product.factors.append(Members(factor));
+}
+
+void SignatureBuilder::SavesCopy(InputRef input, DType dtype) {
+  sig_.effort.saved_copy = static_cast<int8_t>(Resolve(input).index);
+  sig_.effort.saved_dtype = dtype;
+}
+
 void SignatureBuilder::Bind(std::string_view param, std::function<Attr(const Shard&)> value) {
   const int index = op_.schema().Find(param);
   if (index >= 0) sig_.bindings.emplace_back(index, std::move(value));

@@ -78,6 +78,7 @@ class SignatureBuilder {
   int64_t size(Factor factor) const;
   // For the less common properties of a factor that is not a product.
   FactorInfo& info(Factor factor) { return sig_.factors[factor.id]; }
+  Effort& effort() { return sig_.effort; }
   PaddleHabits& paddle() { return sig_.paddle; }
 
   // Binds an input's dims, which sets or checks each factor's size.
@@ -108,6 +109,10 @@ class SignatureBuilder {
   void Kernel(std::string_view name, const Factors& factors, Ints options = {});
   // The op reads only this input's shape, so the input may be partial.
   void Unread(InputRef input);
+  // The op does `scale` multiply-adds for each index of `factors`.
+  void Multiplies(const Factors& factors, double scale = 1);
+  // Backward keeps a tensor of this input's shape.
+  void SavesCopy(InputRef input, DType dtype);
   void Random() { sig_.is_random = true; }
 
   Signature Build();

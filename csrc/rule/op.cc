@@ -44,7 +44,7 @@ void ShardedOp::AppendStatistics(std::vector<Collective>& out, const std::string
   const auto& statistics = op->sig.statistics;
   for (int i = 0; i < statistics.size(); ++i) {
     const Statistic& statistic = statistics[is_backward ? statistics.size() - 1 - i : i];
-    if (is_backward && (statistic.op != ReduceOp::kSum || statistic.is_constant)) continue;
+    if (is_backward && !statistic.has_gradient()) continue;
     Layout pending = Layout::Replicated(1);
     pending.SetPartial(StatisticAxes(statistic, strategy, *mesh), statistic.op);
     if (pending.partial.empty()) continue;

@@ -95,6 +95,9 @@ struct Statistic {
   ReduceOp op;
   DType dtype;
   bool is_constant = false;  // It does not depend on the op's first input.
+
+  // Whether backward all-reduces it again.
+  bool has_gradient() const { return op == ReduceOp::kSum && !is_constant; }
 };
 
 // An attr whose value differs from rank to rank.
@@ -117,6 +120,31 @@ struct PaddleHabits {
   bool keeps_partial = false;       // Otherwise a partial input is reduced first.
 };
 
+// What an op takes in time and memory, where its factors and linear groups do not already say.
+struct Effort {
+  // `scale` multiply-adds for each index of these factors.
+  struct Multiplication {
+    SmallVector<int, 8> factors;
+    double scale = 1;
+  };
+  enum Result : uint8_t {
+    kNew,
+    kNewTransposed,  // New, and contiguous once transposed.
+    kView,
+    kStridedView,
+    kReshaped,  // A view, unless it merges the dims of a strided view.
+  };
+  enum Saves : uint8_t { kInputs, kIndices, kOutput, kInputsAndOutput };
+
+  // If there are none, a factor that is summed over two inputs makes the op one of all its factors.
+  std::vector<Multiplication> multiplications;
+  Result result = kNew;
+  Saves saves = kInputs;   // For backward, which never needs an input that the op is linear in.
+  int8_t saved_copy = -1;  // Backward also keeps a tensor of this input's shape, ...
+  DType saved_dtype = DType::kUnknown;  // ... of this dtype, ...
+  bool needs_scratch = false;           // ... and, while it runs, one more.
+};
+
 struct Signature {
   Signature() {}  // Spares zeroing the inline buffers.
 
@@ -129,6 +157,7 @@ struct Signature {
   KernelChoice kernel;
   bool is_in_place = false;  // The output is the first input, so neither can change layout.
   bool is_random = false;    // Replicas must draw alike, and shards differently.
+  Effort effort;
   PaddleHabits paddle;
 
   // "k", or "batch1" where several factors share a name.

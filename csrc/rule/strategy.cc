@@ -124,6 +124,33 @@ void Adopt(const Signature& sig, Strategy& strategy, const OperandInfo& operand,
   }
 }
 
+std::optional<Strategy> StrategyWith(const Signature& sig, const Mesh& mesh, std::span<const Layout> inputs, std::span<const Layout> outputs) {
+  if (std::ssize(inputs) != sig.inputs.size() || std::ssize(outputs) != sig.outputs.size()) return std::nullopt;
+  Strategy strategy;
+  const auto take_cuts = [&](const OperandInfo& operand, const Layout& layout) {
+    for (const Cut& given : layout.cuts) {
+      const std::optional<Cut> cut = ToFactor(sig, operand, given);
+      if (cut && !strategy.factors.Find(cut->axis)) strategy.factors.Insert(*cut, mesh);
+    }
+  };
+  for (int i = 0; i < sig.inputs.size(); ++i) take_cuts(sig.inputs[i], inputs[i]);
+  for (int i = 0; i < sig.outputs.size(); ++i) take_cuts(sig.outputs[i], outputs[i]);
+  for (int axis : mesh.axes() - strategy.factors.cut_axes()) {
+    for (int group = 0; group < sig.linear_groups.size(); ++group) {
+      const auto& members = sig.linear_groups[group].inputs;
+      bool matches = !members.empty();
+      for (int i = 0; i < sig.inputs.size(); ++i) {
+        matches &= sig.inputs[i].is_addend || inputs[i].partial.contains(axis) == members.contains(i);
+      }
+      if (matches && sig.linear_groups[group].ops.contains(inputs[members[0]].op)) strategy.Carry(axis, group, inputs[members[0]].op);
+    }
+  }
+  bool matches = IsLegal(sig, strategy, mesh);
+  for (int i = 0; matches && i < sig.inputs.size(); ++i) matches = InputLayout(sig, i, strategy) == inputs[i];
+  for (int i = 0; matches && i < sig.outputs.size(); ++i) matches = OutputLayout(sig, i, strategy) == outputs[i];
+  return matches ? std::optional(strategy) : std::nullopt;
+}
+
 void Extend(const Signature& sig, const Strategy& strategy, int axis, const Roles& roles,
             const Mesh& mesh, std::vector<Strategy>& out) {
   const auto keep_if_legal = [&] {

@@ -41,6 +41,9 @@ void TryCarry(const Signature& sig, Strategy& strategy, int input, const Layout&
 void Adopt(const Signature& sig, Strategy& strategy, const OperandInfo& operand,
            const Layout& layout, const Mesh& mesh, AxisSet axes);
 
+// The strategy under which the operands have just these layouts, if there is one.
+std::optional<Strategy> StrategyWith(const Signature& sig, const Mesh& mesh, std::span<const Layout> inputs, std::span<const Layout> outputs);
+
 // What one mesh axis may do, besides replicating.
 struct Role {
   enum Kind : uint8_t { kCut, kCarry } kind;

@@ -11,7 +11,7 @@ from typing import Any
 from spmd import models
 from spmd._cli import pins, values
 from spmd._core import Collective
-from spmd._graph.plan import Plan, propagate
+from spmd._plan.plan import Plan, propagate
 
 EXAMPLE = (
     "spmd propagate gpt2 --mesh dp=2,tp=4\n"

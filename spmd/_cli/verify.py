@@ -11,7 +11,7 @@ from typing import Any
 from spmd import models
 from spmd._cli import pins, values
 from spmd._core import ProcessMesh, ShardingError
-from spmd._graph.plan import Plan, fit_pins, propagate
+from spmd._plan.plan import Plan, fit_pins, propagate
 
 EXAMPLE = "spmd verify gpt2 --mesh dp=2,tp=2"
 

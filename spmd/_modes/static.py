@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from spmd._core import DistTensorSpec, ShardingError, Value
-from spmd._graph.graph import Graph
+from spmd._graph import Graph
 from spmd._modes.module import Module, Parameter
 from spmd._modes.tensor import TRACE, Tensor, map_arguments
 from spmd._runtime.arrays import NUMPY
@@ -34,6 +36,14 @@ def _type_of(tensor: Any) -> DistTensorSpec | None:
     if isinstance(tensor, Tensor):
         return tensor._spec
     return tensor if isinstance(tensor, DistTensorSpec) else None
+
+
+def _calling_line() -> str | None:
+    """The innermost line that is not part of the ops and layers themselves."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").startswith(("spmd._modes", "spmd.ops", "spmd.nn")):
+        frame = frame.f_back
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else None
 
 
 class Trace:
@@ -102,7 +112,7 @@ class Trace:
 
     def _apply(self, op: str, call: Call) -> list[Any]:
         name = self._scoped(op.removeprefix("aten."))
-        outputs = self.graph._add_node(name, op, map_arguments(self.value_of, call))
+        outputs = self.graph._add_node(name, op, map_arguments(self.value_of, call), line=_calling_line())
         return [Tracer(self, value) for value in outputs]
 
 
@@ -116,6 +126,7 @@ def trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
     if not callable(function):
         raise TypeError(f"trace takes a function first, got {type(function).__name__}.")
     state = Trace()
+    state.graph._name = getattr(function, "__name__", type(function).__name__)
     layer = getattr(function, "__self__", function)
     if isinstance(layer, Module):
         state.add_module(layer, "")

@@ -13,7 +13,7 @@ from spmd._runtime.arrays import Array, Arrays
 Steps = Generator[Array, Array, Any]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Call:
     """`kernel(*args, **kwargs)`. Whatever stands for a tensor is replaced by a rank's shard."""
 
@@ -23,6 +23,8 @@ class Call:
 
     def replacing(self, changes: Mapping[int | str, Any]) -> Call:
         """A copy with other arguments at these positions and keywords."""
+        if not self.args:
+            return Call(self.kernel, (), {**self.kwargs, **changes})  # type: ignore[dict-item]
         args = [changes.get(position, value) for position, value in enumerate(self.args)]
         keywords = {key: value for key, value in changes.items() if isinstance(key, str)}
         return Call(self.kernel, args, {**self.kwargs, **keywords})
@@ -48,8 +50,15 @@ class Local:
     ) -> None:
         self.xp, self.op, self.rank, self.inputs = xp, op, rank, inputs
         self.shard = op._shard(rank)
-        self.kernel, self.placeholders, self.outputs = op._kernel, op._placeholders, op.outputs
-        self.output_shapes = [spec.local_shape(rank) for spec in self.outputs]
+        self.kernel = op._kernel
+        self.output_shapes = [spec.local_shape(rank) for spec in op.outputs]
+        dtypes = [spec._long_dtype for spec in op.outputs]
+        # For each output: its dtype, its shape here, and whether it is a placeholder.
+        self.results = list(zip(dtypes, self.output_shapes, op._placeholders, strict=True))
+        is_empty = all(0 in s and -1 not in s for _, s, is_unused in self.results if not is_unused)
+        has_no_terms = self.shard._empty_reduction and not op._has_addend
+        # A rank with nothing to compute skips the kernel, which may refuse empty input.
+        self.is_idle = (has_no_terms or is_empty) and not op._statistics
         self._parameters = op._parameters
         self._operands = op._operands
         self._unplaced = call.replacing(op.local_attrs(rank))

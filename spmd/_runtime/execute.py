@@ -22,27 +22,27 @@ def as_list(results: Any) -> list[Any]:
     return list(results) if isinstance(results, list | tuple) else [results]
 
 
-def _idle_results(local: Local) -> list[Array] | None:
-    """The outputs of a rank that has nothing to compute. Kernels often refuse empty input."""
-    specs, shapes = local.outputs, local.output_shapes
-    reduction = local.shard._empty_reduction
-    has_data = [not is_placeholder for is_placeholder in local.placeholders]
-    sized = [shape for shape, real in zip(shapes, has_data, strict=True) if real]
-    is_empty = all(0 in shape and -1 not in shape for shape in sized)
-    has_no_terms = reduction and not local.op._has_addend
-    if not (has_no_terms or is_empty) or local.op._statistics:
-        return None
+def _idle_results(local: Local) -> list[Array]:
+    reduction = local.shard._empty_reduction or "sum"
     return [
-        local.xp.identity(reduction or "sum", shape, spec._long_dtype) if real else None
-        for spec, shape, real in zip(specs, shapes, has_data, strict=True)
+        None if is_placeholder else local.xp.identity(reduction, shape, dtype)
+        for dtype, shape, is_placeholder in local.results
     ]
+
+
+def _may_be(shape: Sequence[int], actual: Sequence[int]) -> bool:
+    return len(shape) == len(actual) and all(
+        n in (-1, m) for n, m in zip(shape, actual, strict=True)
+    )
 
 
 def lower(local: Local) -> Steps:
     """All that one rank does for an op. It yields what it all-reduces, and returns its outputs."""
     op, kernel = local.op, local.kernel
-    results: Any = _idle_results(local)
-    if results is None:
+    results: Any
+    if local.is_idle:
+        results = _idle_results(local)
+    else:
         results = KERNELS[kernel[0]](local, *kernel[1]) if kernel else local.placed().run()
     if inspect.isgenerator(results):
         results = yield from results
@@ -54,21 +54,17 @@ def lower(local: Local) -> Steps:
         )
 
     outputs = []
-    for result, spec, shape, is_placeholder in zip(
-        results, local.outputs, local.output_shapes, local.placeholders, strict=True
-    ):
+    for result, (dtype, shape, is_placeholder) in zip(results, local.results, strict=True):
         if is_placeholder:
-            outputs.append(local.xp.full([max(size, 0) for size in shape], 0, spec._long_dtype))
+            outputs.append(local.xp.full([max(size, 0) for size in shape], 0, dtype))
             continue
-        array = local.xp.convert(result, spec._long_dtype)
+        array = local.xp.convert(result, dtype)
         if kernel and kernel[0] != "custom":
             array = array.reshape(shape)
-        if len(shape) != array.ndim or any(
-            size not in (-1, actual) for size, actual in zip(shape, array.shape, strict=True)
-        ):
+        if list(array.shape) != shape and not _may_be(shape, array.shape):
             raise ShardingError(
                 f"{op._name}: the kernel returns shape {list(array.shape)} on rank {local.rank}, "
-                f"but the rule gives {spec}, whose shard there is {shape}."
+                f"but the rule gives {op.outputs[len(outputs)]}, whose shard there is {shape}."
             )
         outputs.append(array)
     return outputs
@@ -114,13 +110,13 @@ def run_plan(
     wanted: Collection[int],
 ) -> dict[int, Shards]:
     """The shards of the `wanted` values, from those of the graph's sources. Both go by id."""
-    instructions = plan.instructions()
+    instructions = plan.forward()
     reads = [[step[1]] if step[0] == "move" else step[2] for step in instructions]
     last_read = {slot: index for index, slots in enumerate(reads) for slot in slots}
     slots = dict(sources)
     for index, (kind, *fields) in enumerate(instructions):
         if kind == "move":
-            source, target, before, after = fields
+            source, target, before, after, _ = fields
             slots[target] = reshard(xp, slots[source], before, after)
         else:
             node, inputs, outputs, op = fields

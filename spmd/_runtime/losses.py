@@ -17,8 +17,8 @@ def mean_loss(local: Local) -> Array:
     return local.placed(reduction=TOTAL).run() / local.shard.global_size("d")
 
 
-def _one_hot(local: Local, x: Array, axis: int) -> tuple[Array, Array]:
-    """Each hard label among this rank's classes, and whether it counts."""
+def _chosen(local: Local, x: Array, axis: int) -> tuple[Array, Array]:
+    """Where each hard label is among this rank's classes, and whether it counts."""
     label = local.input("label").reshape([*x.shape[:axis], 1, *x.shape[axis + 1 :]])
     counts = label != local.attr("ignore_index")
     classes = local.shard.global_size("classes")
@@ -26,25 +26,35 @@ def _one_hot(local: Local, x: Array, axis: int) -> tuple[Array, Array]:
         raise IndexError(f"{local.op._name}: a label is outside the {classes} classes")
     own = local.xp.convert(np.arange(x.shape[axis]) + local.shard.offset("classes"), "int64")
     chosen = label == own.reshape([x.shape[axis]] + [1] * (x.ndim - axis - 1))
-    return local.widened(chosen & counts), local.widened(counts)
+    return chosen & counts, local.widened(counts)
+
+
+def _mean_over_cut_batch(local: Local) -> Steps:
+    counts = local.widened(local.input("label") != local.attr("ignore_index"))
+    return local.placed(reduction=TOTAL).run() / (yield counts.sum())
 
 
 def cross_entropy(local: Local, scores: int, is_soft: int, reduction: int) -> Steps:
     """With t the weight that a sample gives each class, its loss is sum(t * (logsumexp - x))."""
     xp, lib = local.xp, local.xp.lib
-    x = local.widened(local.input("x"))
     axes = local.shard._dims("classes")
     axis, is_cut = axes[0], local.shard.is_cut("classes")
-    is_weighted = local.has_input("weight")
+    is_weighted, smoothing = local.has_input("weight"), local.attr("label_smoothing", 0.0)
+    # The usual case keeps no tensor of the logits' size but their exponentials.
+    is_one_hot = not (is_soft or is_weighted or smoothing or scores == PROBABILITIES)
+    if is_one_hot and not is_cut:
+        return (yield from _mean_over_cut_batch(local))
+    x = local.widened(local.input("x"))
     weight = 1.0
     if is_weighted:
         weight = local.input("weight").reshape([x.shape[axis]] + [1] * (x.ndim - axis - 1))
 
     counts: Array
-    label, counts = (local.input("label"), 1.0) if is_soft else _one_hot(local, x, axis)
-    smoothing = local.attr("label_smoothing", 0.0)
-    even = counts * smoothing / local.shard.global_size("classes")
-    target = weight * (label * (1 - smoothing) + even)
+    label, counts = (local.input("label"), 1.0) if is_soft else _chosen(local, x, axis)
+    if not is_one_hot:
+        label = local.widened(label)
+        even = counts * smoothing / local.shard.global_size("classes")
+        target = weight * (label * (1 - smoothing) + even)
 
     if scores == LOGITS and is_cut:
         x, _ = yield from shifted(local, x, axes)
@@ -53,7 +63,9 @@ def cross_entropy(local: Local, scores: int, is_soft: int, reduction: int) -> St
     elif scores == PROBABILITIES:
         x = lib.log(lib.where(target != 0, x, 1.0))
 
-    terms = {"score": target * lib.where(target != 0, x, 0.0)}
+    terms = {
+        "score": lib.where(label, x, 0.0) if is_one_hot else target * lib.where(target != 0, x, 0.0)
+    }
     if scores == LOGITS:
         terms["exp"] = lib.exp(x)
     if is_soft or is_weighted:

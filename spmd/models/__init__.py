@@ -2,43 +2,81 @@
 
 from __future__ import annotations
 
-import difflib
-import numbers
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from spmd._core import DistTensorSpec, ShardingError
-from spmd._graph.graph import Graph
+from spmd._graph import Graph
 from spmd._modes.static import trace
-from spmd.models import _gpt2
+from spmd._text.names import unknown
+from spmd.models import _catalog, _gpt2
+from spmd.models._config import (
+    MOST_LAYERS, AttentionConfig, Config, ExpertsConfig, LayerConfig, MambaConfig, MLPConfig, check_size,
+)
+from spmd.models._hybrid import Hybrid
 
-__all__ = ["load", "names"]
-
-_MODELS = {"gpt2": _gpt2.Config()}
+__all__ = ["AttentionConfig", "Config", "ExpertsConfig", "MLPConfig", "MambaConfig", "hybrid", "load", "names"]
 
 
 def names() -> list[str]:
-    return list(_MODELS)
+    return ["gpt2", *_catalog.HYBRIDS]
+
+
+def _traced(model: Any, name: str, batch: int, seq: int, longest: int = 1 << 24) -> Graph:
+    check_size(f"{name}: batch", batch)
+    check_size(f"{name}: seq", seq, longest)
+    ids = DistTensorSpec([batch, seq], dtype="i64")
+    graph = trace(model, ids, ids)
+    graph._name = name
+    return graph
 
 
 def load(name: str, batch: int = 8, seq: int | None = None) -> Graph:
     """The graph of a model that takes `input_ids` and `labels`, and returns `loss` and `logits`.
 
-    `seq` defaults to the longest sequence that the model takes.
+    `seq` defaults to 1,024 for GPT-2, and to 8,192 for the others.
     """
     if not isinstance(name, str):
         raise TypeError(f"a model's name must be a str, got {type(name).__name__}.")
-    if name not in _MODELS:
-        near = difflib.get_close_matches(name.lower(), _MODELS, 1)
-        hint = f'Did you mean "{near[0]}"?' if near else f"There are: {', '.join(_MODELS)}."
-        raise ShardingError(f'there is no built-in model "{name}". {hint}')
-    config = _MODELS[name]
-    seq = config.positions if seq is None else seq
-    for label, size, most in (("batch", batch, 2**24), ("seq", seq, config.positions)):
-        if not isinstance(size, numbers.Integral) or isinstance(size, bool):
-            raise TypeError(f"{name}: {label} must be an int, got {type(size).__name__}.")
-        if not 1 <= size <= most:
-            raise ShardingError(f"{name}: {label} must be between 1 and {most}, got {size}.")
+    known = name.strip().lower()
+    if known not in names():
+        raise unknown("built-in model", name, names())
+    if known == "gpt2":
+        config = _gpt2.Config()
+        graph = _traced(_gpt2.GPT2(config), known, batch, config.positions if seq is None else seq, config.positions)
+        graph._default_pins = dict(_gpt2.MEGATRON_PINS)
+        return graph
+    graph = hybrid(*_catalog.HYBRIDS[known], batch=batch, seq=8192 if seq is None else seq)
+    graph._name = known
+    return graph
 
-    ids = DistTensorSpec([batch, seq], dtype="i64")
-    graph = trace(_gpt2.GPT2(config), ids, ids)
-    graph._default_pins = dict(_gpt2.MEGATRON_PINS)
+
+def hybrid(
+    pattern: str | Sequence[LayerConfig], config: Config | Mapping[str, Any] | None = None, batch: int = 8, seq: int = 1024
+) -> Graph:
+    """A model like `load`'s, with a layer for each symbol: M Mamba, * attention, - MLP, E experts.
+
+    To change one layer, pass `config.layers(pattern)`, edited, in place of the pattern.
+    """
+    if isinstance(config, Mapping):
+        fields = [field.name for field in dataclasses.fields(Config)]
+        for key in (key for key in config if key not in fields):
+            raise unknown("model setting", key, fields)
+        config = Config(**config)
+    if not isinstance(config, Config | None):
+        raise TypeError(f"hybrid: config must be a Config or a dict, got {type(config).__name__}.")
+    base = dataclasses.replace(config or Config())  # Checks it again.
+    layers = pattern if isinstance(pattern, list | tuple) else base.layers(pattern)  # type: ignore[arg-type]
+    check_size("the number of layers", len(layers), MOST_LAYERS)
+    model = Hybrid(layers, base)
+    graph = _traced(model, "hybrid", batch, seq)
+    graph._default_pins = model.megatron_pins()
+    # Exact names, so that they beat the globs that cover all layers.
+    tensors = graph._core.value_names()
+    for path, layer in model.mixers():
+        for key, layout in layer.pins.items():
+            for value in graph._core.matches(f"{path}.{key}"):
+                if graph._layer_pins.setdefault(tensors[value], layout) != layout:
+                    raise ShardingError(f'the pins of {path} disagree on "{tensors[value]}".')
     return graph

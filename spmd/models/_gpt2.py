@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from spmd import nn, ops
-
-IGNORED = -100
+from spmd.models._loss import next_token_loss
 
 MEGATRON_PINS: dict[str, tuple[str | None, ...]] = {
     "input_ids": ("dp", None),
@@ -82,7 +81,4 @@ class GPT2(nn.Module):
 
     def forward(self, input_ids: Any, labels: Any) -> dict[str, Any]:
         logits = self.lm_head(self.transformer(input_ids))
-        # Each position predicts the next label, and the last one has none.
-        targets = ops.concat([labels[:, 1:], np.full((labels.shape[0], 1), IGNORED)], axis=1)
-        loss = ops.cross_entropy(logits.transpose(0, 2, 1), targets, ignore_index=IGNORED)
-        return {"loss": loss, "logits": logits}
+        return {"loss": next_token_loss(logits, labels), "logits": logits}

@@ -20,7 +20,9 @@ class TorchArrays(Arrays):
         return isinstance(value, torch.Tensor)
 
     def convert(self, value: Any, dtype: str) -> Array:
-        return torch.as_tensor(value).to(getattr(torch, dtype))
+        wanted = getattr(torch, dtype)
+        is_ready = isinstance(value, torch.Tensor) and value.dtype is wanted
+        return value if is_ready else torch.as_tensor(value).to(wanted)
 
     def copy(self, array: Array) -> Array:
         return array.detach().clone(memory_format=torch.contiguous_format)

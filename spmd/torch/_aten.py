@@ -22,13 +22,15 @@ def op_name(target: Any) -> str:
 
 def _runnable(target: Any) -> Callable[..., Any]:
     """The op for shards, whose strides and device are not those of the capture."""
+    is_view = target in (aten.view.default, aten._unsafe_view.default)
+    reads_strides = target in _READ_STRIDES or getattr(target, "namespace", None) != "aten"
 
     def run(*args: Any, **kwargs: Any) -> Any:
         if kwargs.get("device") is not None:
             kwargs["device"] = torch.get_default_device()
-        if target in (aten.view.default, aten._unsafe_view.default):
-            return aten.reshape.default(kwargs["self"], kwargs["size"])
-        if target in _READ_STRIDES or getattr(target, "namespace", None) != "aten":
+        if is_view:
+            return kwargs["self"].reshape(kwargs["size"])
+        if reads_strides:
             args, kwargs = pytree.tree_map_only(torch.Tensor, _compact, (args, kwargs))
         return target(*args, **kwargs)
 

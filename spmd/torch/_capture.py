@@ -14,7 +14,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from spmd._core import DistTensorSpec, ShardingError, Value, contains_spmd_rule, get_spmd_rule
-from spmd._graph.graph import Graph
+from spmd._graph import Graph
 from spmd._tree import child_path, leaves, positional_names, signature_of
 from spmd.torch._aten import aten, fallback_call, op_name, rule_call
 

@@ -64,7 +64,6 @@ class Step:
         after: DistTensorSpec,
     ) -> None:
         self.kind, self.rank, self.dtype = kind, groups.rank, after._long_dtype
-        self.axes = tuple(axes)
         self.op = next(iter((after if kind == "pad" else before).partial.values()), "sum")
         self.group = None if kind in ("slice", "pad") else groups.along(axes)
         self.peers = groups.mesh._group(self.rank, axes)
@@ -79,10 +78,6 @@ class Step:
         self.received = [(b.overlap(wanted[own])[1], b.overlap_shape(wanted[own])) for b in held]
         self.width = max(math.prod(b.shape) for b in (held if kind == "all_gather" else wanted))
 
-        ranks = 1 if kind == "all_reduce" else len(self.peers)
-        # The same on all ranks of the group, so that they fill their buckets alike.
-        self.buffer_bytes = ranks * self.width * getattr(torch, self.dtype).itemsize
-
         holders = [i for i, block in enumerate(held) if block.runs == held[own].runs]
         self.is_first_holder = holders[0] == own
         if kind == "permute":  # The n-th holder of a shard serves the n-th rank that wants it.
@@ -93,10 +88,8 @@ class Step:
             self.source = self.peers[givers[rivals.index(own)]]
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        if self.kind in ("all_reduce", "reduce_scatter"):
-            return reduce_together([self], [x])[0]
-        if self.kind == "all_gather":
-            return gather_together([self], [x])[0]
+        if self.kind in ("all_gather", "all_reduce", "reduce_scatter"):
+            return together([self], [x])[0]
         result: torch.Tensor = getattr(self, f"_{self.kind}")(x)
         return result
 
@@ -145,8 +138,7 @@ class Step:
         return x.clone() if self.source == self.rank else arrived
 
 
-def reduce_together(steps: Sequence[Step], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Runs all-reduces, or reduce-scatters, of one group, reduction and dtype as one collective."""
+def _reduce(steps: Sequence[Step], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     first, pairs = steps[0], list(zip(steps, tensors, strict=True))
     if first.kind == "all_reduce":
         result = torch.cat([x.reshape(-1) for x in tensors])
@@ -161,14 +153,18 @@ def reduce_together(steps: Sequence[Step], tensors: Sequence[torch.Tensor]) -> l
     return [piece[: math.prod(step.shape)].view(step.shape) for step, piece in pieces]
 
 
-def gather_together(steps: Sequence[Step], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Runs all-gathers of one group and dtype as one collective."""
+def _gather(steps: Sequence[Step], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     first = steps[0]
     packed = torch.cat([step._widened(x) for step, x in zip(steps, tensors, strict=True)])
     result = packed.new_empty(len(first.peers) * len(packed))
     _current("all_gather_single", "all_gather_into_tensor")(result, packed, first.group)
     columns = result.view(len(first.peers), len(packed)).split([s.width for s in steps], 1)
     return [step._place(column.unbind()) for step, column in zip(steps, columns, strict=True)]
+
+
+def together(steps: Sequence[Step], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Runs all-gathers, all-reduces or reduce-scatters of one group and dtype as one collective."""
+    return (_gather if steps[0].kind == "all_gather" else _reduce)(steps, tensors)
 
 
 def route(groups: Groups, src: DistTensorSpec, dst: DistTensorSpec) -> list[Step]:

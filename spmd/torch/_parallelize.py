@@ -14,13 +14,14 @@ from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 
 from spmd._core import DistTensorSpec, ShardingError, Value
-from spmd._graph.plan import Plan
+from spmd._plan.plan import Plan
 from spmd._runtime.shards import Block
 from spmd.torch._capture import capture, modes_of, named_arguments, state_of
 from spmd.torch._exchange import Groups, follow, route
-from spmd.torch._executor import Executor, Tape
+from spmd.torch._executor import Execution
 from spmd.torch._match import match_tensors
 from spmd.torch._placements import in_mesh_order, spec_of_dtensor
+from spmd.torch._program import Program
 from spmd.torch._wrapper import Wrapper
 
 _ROUNDS = itertools.count()
@@ -42,8 +43,8 @@ class _Step(torch.autograd.Function):  # type: ignore[misc]
         with owner._on_device():
             sources = {i: owner._source(i, t) for i, t in zip(ids, tensors, strict=True)}
             sources |= owner._constants
-            ctx.tape = Tape(sources) if records else None
-            results = owner._executor.forward(sources, owner._wanted, ctx.tape)
+            ctx.execution = Execution(owner._program, sources, owner._seeds, records)
+            results = ctx.execution.forward(owner._wanted)
             for (buffer, made), new in zip(
                 owner._updated, results[len(owner._outputs) :], strict=True
             ):
@@ -56,20 +57,18 @@ class _Step(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, *gradients: Any) -> Any:
-        owner, tape, ctx.tape = ctx.owner, ctx.tape, None
+        owner, execution, ctx.execution = ctx.owner, ctx.execution, None
         given = {v: g for v, g in zip(owner._outputs, gradients, strict=True) if g is not None}
-        if list(given) != [owner._executor.loss]:
+        if list(given) != [owner._loss]:
             raise ShardingError(
                 "this plan's backward pass starts from the output named loss, or the only output. "
                 "Compute the whole loss inside the module, and capture that."
             )
-        if tape is None:
+        if execution is None:
             raise ShardingError("backward has run already for this call; call the module again.")
         [(loss, seed)] = given.items()
         with owner._on_device():
-            local = owner._executor.backward(
-                tape, owner._localize(seed, owner._outputs[loss].spec._reduced)
-            )
+            local = execution.backward(owner._localize(seed, owner._outputs[loss].spec._reduced))
             pairs = zip(ctx.ids, ctx.dtensors, strict=True)
             return (
                 None,
@@ -82,10 +81,9 @@ class _Step(torch.autograd.Function):  # type: ignore[misc]
 class ParallelModule(torch.nn.Module):  # type: ignore[misc]
     """Holds a module's state as DTensors under the old names, and runs a plan in its place."""
 
-    def __init__(
-        self, module: torch.nn.Module, plan: Plan, device_mesh: Any, seed: int, graph: Any
-    ) -> None:
+    def __init__(self, module: torch.nn.Module, plan: Plan, device_mesh: Any, seed: int) -> None:
         super().__init__()
+        graph = plan.graph
         self._graph, self._mesh, self._device_mesh = graph, plan.mesh, device_mesh
         self._signature = graph._origin.signature
         self._device = torch.device(device_mesh.device_type)
@@ -101,7 +99,8 @@ class ParallelModule(torch.nn.Module):  # type: ignore[misc]
         self._updated = [(parameters[n].id, plan._core.spec(v.id)) for n, v in updates.items()]
         self._wanted = [*self._outputs, *(value.id for value in updates.values())]
         self._wrappers = {v.id: Wrapper(n, plan[n], self._groups) for n, v in parameters.items()}
-        self._executor = Executor(plan, graph._calls, self._groups, seed)
+        self._program = Program(plan._core, graph._calls, self._groups, self._wanted)
+        self._loss, self._seeds = plan._core.loss, torch.Generator().manual_seed(seed)
         with self._on_device():
             self._constants = {
                 i: self._localize(t, self._specs[i]) for i, t in graph._constants.items()
@@ -185,7 +184,8 @@ class ParallelModule(torch.nn.Module):  # type: ignore[misc]
         settings = {name: a for name, a in arguments.items() if name not in inputs}
         if settings != graph._origin.settings:
             raise ShardingError(
-                f"parallelize: the plan was made with the arguments {graph._origin.settings}, got {settings}."
+                f"parallelize: the plan was made with the arguments {graph._origin.settings}, "
+                f"got {settings}."
             )
         if modes_of(self) != self._modes:
             raise ShardingError(
@@ -194,7 +194,7 @@ class ParallelModule(torch.nn.Module):  # type: ignore[misc]
         state = state_of(self)
         tensors |= {value.id: state[name] for name, value in graph._sources["parameter"].items()}
 
-        trains = self._executor.loss is not None and torch.is_grad_enabled()
+        trains = self._loss is not None and torch.is_grad_enabled()
         for value, tensor in tensors.items() if trains else ():
             if tensor.requires_grad and value not in graph._trainable:
                 name = graph._core.value_names()[value]
@@ -240,13 +240,13 @@ def _recomputed(module: torch.nn.Module, path: str, name: str) -> torch.Tensor:
         finally:
             owner._buffers.update(ghosts)
     raise ShardingError(
-        f'parallelize: the buffer "{path}.{name}" is on the meta device, and no checkpoint holds it. '
-        "Give it its values first."
+        f'parallelize: the buffer "{path}.{name}" is on the meta device, and no checkpoint holds '
+        "it. Give it its values first."
     )
 
 
-def _check(module: torch.nn.Module, plan: Plan, device_mesh: Any) -> Any:
-    """Returns the graph to run."""
+def _check(module: torch.nn.Module, plan: Plan, device_mesh: Any) -> Plan:
+    """Returns the plan, on this module's own graph."""
     graph, origin = plan.graph, plan.graph._origin
     if origin is None:
         raise ShardingError("parallelize needs a plan for a graph from spmd.torch.capture.")
@@ -268,14 +268,16 @@ def _check(module: torch.nn.Module, plan: Plan, device_mesh: Any) -> Any:
             origin.example,
         )
         graph = capture(module, args, kwargs)
-        if difference := graph._core.first_difference(plan.graph._core):
-            raise ShardingError(f"parallelize: the plan was made for another graph: {difference}")
-        graph._trainable = plan.graph._trainable
+        try:
+            plan = plan._on(graph)
+        except ShardingError as error:
+            raise ShardingError(f"parallelize: {error}") from None
     if any(constant.is_meta for constant in graph._constants.values()):
         raise ShardingError(
-            "parallelize: the module holds a tensor on the meta device that is neither a parameter nor a buffer."
+            "parallelize: the module holds a tensor on the meta device that is neither a "
+            "parameter nor a buffer."
         )
-    return graph
+    return plan
 
 
 def _agree(ranks: Sequence[int], problem: str | None, fingerprint: str) -> int:
@@ -295,7 +297,7 @@ def _agree(ranks: Sequence[int], problem: str | None, fingerprint: str) -> int:
 
 
 def parallelize(module: torch.nn.Module, plan: Plan, device_mesh: Any) -> torch.nn.Module:
-    """A module that runs `plan` on torch.distributed. Every rank calls it, with the same weights.
+    """A module that runs `plan` on torch.distributed. All ranks call it, with the same weights.
 
     The result's parameters are DTensors under their old names; `module` is left as it was. It takes
     whole tensors or DTensors, and returns DTensors. To train, make the plan with `training=True`.
@@ -307,12 +309,12 @@ def parallelize(module: torch.nn.Module, plan: Plan, device_mesh: Any) -> torch.
         raise TypeError(
             f"parallelize takes a torch.nn.Module, a Plan and a DeviceMesh, got {kinds}."
         )
-    graph, problem = None, None
+    problem = None
     try:
-        graph = _check(module, plan, device_mesh)
+        plan = _check(module, plan, device_mesh)
     except ShardingError as error:
         problem = str(error)
     summary = repr([(name, plan[name]) for name in plan] + plan.collectives)
     fingerprint = hashlib.sha256(summary.encode()).hexdigest()
     seed = _agree(device_mesh.mesh.flatten().tolist(), problem, fingerprint)
-    return ParallelModule(module, plan, device_mesh, seed, graph)
+    return ParallelModule(module, plan, device_mesh, seed)

@@ -73,8 +73,8 @@ def to_placements(spec: DistTensorSpec) -> tuple[Any, ...]:
         ]
         if len(runs) > 1 and any(isinstance(p, _StridedShard) for p in own[:-1]):
             raise ShardingError(
-                f"DTensor cannot express {spec}: it gathers dim {dim} in the wrong order if several "
-                "axes cut it under a stride. Cut that dim over one axis."
+                f"DTensor cannot express {spec}: it gathers dim {dim} in the wrong order if "
+                "several axes cut it under a stride. Cut that dim over one axis."
             )
     if not _agrees(spec, placements):
         raise ShardingError(

@@ -7,8 +7,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from spmd._core import ShardingError, Value
-from spmd._graph.graph import Graph
-from spmd._graph.plan import Plan
+from spmd._graph import Graph
+from spmd._plan.plan import Plan
 from spmd._runtime import shards
 from spmd._runtime.execute import run_plan
 from spmd._tree import signature_of

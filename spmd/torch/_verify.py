@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from spmd._graph.plan import Plan
+from spmd._plan.plan import Plan
 
 _TOLERANCE = 2e-4
 

@@ -12,7 +12,7 @@ from spmd.torch._placements import in_mesh_order, to_placements
 
 
 class Wrapper:
-    """Makes DTensors from local tensors of one spec, resharding them if DTensor lacks its layout."""
+    """Makes DTensors from local tensors of one spec, resharded if DTensor lacks its layout."""
 
     def __init__(self, name: str, spec: DistTensorSpec, groups: Groups) -> None:
         self.spec, self._device_mesh, shown = spec, groups.device_mesh, spec

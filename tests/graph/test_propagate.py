@@ -37,7 +37,7 @@ def test_layouts_flow_backward_and_sideways():
         "matmul_1",
         "forward",
     )
-    assert "pinned to [dp, _]" in collective.reason
+    assert "passed on as [dp, _]" in collective.reason
 
 
 def test_a_replicated_pin_is_not_an_unknown():

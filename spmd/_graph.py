@@ -23,7 +23,7 @@ class Node:
 class Graph:
     """Ops on named tensors, with no mesh and no layouts.
 
-    `trace`, `torch.capture` and `models.load` make one, and `propagate` lays it out.
+    `trace`, `torch.capture` and `models.load` make one, and `propagate` or `optimize` lays it out.
     """
 
     def __init__(self) -> None:
@@ -34,6 +34,10 @@ class Graph:
         self._trainable: set[int] = set()
         self._outputs: dict[str, Value] = {}
         self._default_pins: dict[str, tuple[str | None, ...]] = {}
+        self._layer_pins: dict[str, Any] = {}
+        self._name = "graph"  # For reports.
+        self._lines: list[str | None] = []  # Where each node comes from.
+        self._example: Any = None  # A captured call's arguments, as JSON.
         self._origin: Any = None  # What the framework that captured it needs to run it.
 
     @functools.cached_property
@@ -82,17 +86,19 @@ class Graph:
         self._sources["parameter"][name] = value
 
     def _add_node(
-        self, name: str, op: str, call: Call, results: Sequence[DistTensorSpec] | None = None
+        self, name: str, op: str, call: Call, results: Sequence[DistTensorSpec] | None = None, line: str | None = None
     ) -> list[Value]:
         outputs = self._core.add_node(name, op, tuple(call.args), dict(call.kwargs), results)
+        self._lines.append(line)
         self._calls.append(call)
         return outputs
 
     def _add_fallback(
-        self, name: str, op: str, call: Call, results: Sequence[DistTensorSpec]
+        self, name: str, op: str, call: Call, results: Sequence[DistTensorSpec], line: str | None = None
     ) -> list[Value]:
         """`call` takes one argument, the list of all its tensors."""
         outputs = self._core.add_fallback(name, op, list(call.args[0]), results)
+        self._lines.append(line)
         self._calls.append(call)
         return outputs
 

@@ -1,0 +1,51 @@
+#pragma once
+
+#include "graph/graph.h"
+
+namespace spmd {
+
+// What follows from a graph alone: who uses each value, where gradients flow, what shares memory,
+// and what backward needs.
+class Dataflow {
+ public:
+  struct Use {
+    int node, input;
+  };
+
+  // In training, gradients start from the output named "loss", or the only output.
+  Dataflow(const Graph& graph, bool training);
+
+  int loss() const { return loss_; }
+  std::span<const Use> uses(int value) const { return uses_[value]; }
+
+  bool has_gradient(int value) const { return has_gradient_[value]; }
+  bool is_differentiated(int node) const { return is_differentiated_[node]; }
+  bool gives_gradient(int node, int input) const {
+    return is_differentiated_[node] && Varies(node, input);
+  }
+
+  // Whether the node's outputs share the memory of its first input.
+  bool is_view(int node) const { return is_view_[node]; }
+  bool saves_input(int node, int input) const;
+  bool saves_output(int node) const;
+
+ private:
+  bool Varies(int node, int input) const;
+  void FindGradients();
+  void FindViews();
+
+  const Graph* graph_;
+  int loss_ = -1;
+  std::vector<SmallVector<Use, 2>> uses_;
+  std::vector<bool> varies_;  // Whether each value depends on one that takes a gradient.
+  std::vector<bool> has_gradient_, is_differentiated_, is_view_;
+};
+
+// The layout of a gradient: cut as its value is, and partial along those of `differing` that
+// replicate the value. Ranks along those axes did different work with it.
+inline Layout GradientLayout(Layout layout, AxisSet differing = {}) {
+  layout.SetPartial(differing - layout.used_axes(), ReduceOp::kSum);
+  return layout;
+}
+
+}  // namespace spmd

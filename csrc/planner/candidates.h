@@ -1,0 +1,60 @@
+// What the planner chooses among: each node's strategies, and each source's layouts.
+#pragma once
+
+#include <optional>
+
+#include "graph/dataflow.h"
+#include "graph/pins.h"
+#include "graph/plan.h"
+
+namespace spmd {
+
+// Narrows the candidates to one of the usual ways to parallelise.
+struct Recipe {
+  AxisSet data_axes;    // They cut the batch. The others cut the weights of each product.
+  bool shards_weights;  // Whether weights are also stored cut over the data axes.
+};
+
+struct Candidate {
+  Strategy strategy;
+  AxisSet pending;  // The idle axes along which its gradients stay partial.
+};
+using CandidateList = std::shared_ptr<const std::vector<Candidate>>;
+
+class Candidates {
+ public:
+  Candidates(std::shared_ptr<const Graph> graph, const Dataflow& flow, MeshPtr mesh, const Pinned& pins, std::optional<Recipe> recipe);
+
+  // Bookkeeping, such as masks and rotary tables, comes from indices and constants alone. It is
+  // small and every layer reads it, so it is left out of the problem and laid out afterwards.
+  bool is_bookkeeping(int value) const { return origins_[value] == kBookkeeping; }
+  // Null for bookkeeping. Equal nodes share one list.
+  const CandidateList& of_node(int node) const { return lists_[node]; }
+  // `needed` holds the layouts that the source's users may ask for.
+  std::vector<Layout> OfSource(int value, std::span<const Layout> needed) const;
+
+  const std::optional<Recipe>& recipe() const { return recipe_; }
+
+ private:
+  enum Origin : uint8_t { kBookkeeping, kWeights, kData };
+  using Strides = SmallVector<std::pair<int, int64_t>, 2>;  // Factors, and blocks outside a cut.
+
+  void FindOrigins();
+  void FindStrides();
+  void SpreadStride(int value, Cut cut);
+  std::vector<Strategy> Enumerate(int node) const;
+  std::vector<Candidate> ListFor(int node, const Strategy* seed) const;
+  void KeepToRecipe(int node, const Strategy& seed, std::vector<Strategy>& strategies) const;
+
+  const Graph& graph_;
+  const Dataflow& flow_;
+  const Mesh& mesh_;
+  const Pinned& pins_;
+  const std::optional<Recipe> recipe_;
+  const AxisSet axes_;  // Those larger than 1.
+  std::vector<Origin> origins_;
+  std::vector<Strides> strides_;  // By node.
+  std::vector<CandidateList> lists_;
+};
+
+}  // namespace spmd

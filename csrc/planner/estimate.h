@@ -1,0 +1,37 @@
+#pragma once
+
+#include "graph/backward.h"
+#include "planner/cost.h"
+
+namespace spmd {
+
+// The peak on the fullest device. Model state counts in full. Gradients take the place that
+// activations give up, so the last two are what the peak adds to that state.
+struct Memory {
+  double parameters = 0, gradients = 0, optimizer = 0, activations = 0, buffers = 0;
+
+  double total() const { return parameters + gradients + optimizer + activations + buffers; }
+};
+
+// What one step of a plan takes.
+struct Estimate {
+  struct OfNode {
+    Seconds seconds;   // Forward and backward, with the moves that serve it.
+    double state = 0;  // Of the parameters that it is the first to use.
+    double saved = 0;  // What it makes that is still held when backward starts.
+    double peak = 0;   // All that is held while it runs.
+  };
+
+  Seconds seconds;
+  Memory memory;
+  std::vector<OfNode> nodes;
+  double update_peak = 0;  // All that is held while the optimizer runs.
+};
+
+// Walks the plan's programs, holding each tensor from where it is made to where it is last read.
+Estimate EstimatePlan(const ScheduledPlan& scheduled, CostModel& costs);
+
+// Fails, naming the tensor, if a size or a dtype is unknown.
+void CheckSizesAreKnown(const Graph& graph);
+
+}  // namespace spmd

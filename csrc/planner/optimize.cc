@@ -1,0 +1,144 @@
+// Memory is first ignored. If that plan does not fit, memory is limited at the moment of its peak
+// and at the optimizer's update, and blocks may be recomputed. Each solution is then checked
+// exactly; what the problem's usages left out is reserved, new peaks are added, and it is solved
+// again.
+#include "planner/optimize.h"
+
+#include "solver/solve.h"
+
+namespace spmd {
+namespace {
+
+constexpr int kMostRounds = 10, kMostMoments = 4;
+
+class Planner {
+ public:
+  Planner(const Request& request, const Budget& budget, Problem* shown)
+      : request_(request), budget_(budget), shown_(shown), flow_(*request.graph, request.training),
+        costs_(request.cluster, *request.mesh), layouts_(*request.graph, costs_),
+        candidates_(request.graph, flow_, request.mesh, request.pins, request.recipe),
+        setting_{request.graph, request.mesh, request.training, request.pins, flow_, candidates_, costs_, layouts_, budget.poll} {}
+
+  Outcome Run() {
+    Outcome fastest = Fastest();
+    if (Fits(fastest)) return Bounded(std::move(fastest));
+
+    Formulation formulation = Formulate(request_.training ? FindBlocks(*request_.graph) : std::vector<Block>());
+    std::vector<Moment> moments = FirstMoments(fastest.estimate);
+    for (int round = 0; round < kMostRounds; ++round) {
+      formulation.SetMoments(moments);
+      formulation.problem().limit = request_.memory;
+      const Solution solution = SolveShown(formulation);
+      if (!solution.fits()) break;
+      const double reserve = std::ranges::max(moments, {}, &Moment::reserve).reserve;
+      bound_ = std::max(bound_, reserve == 0 ? solution.bound : solution.relaxed_bound - solution.price * reserve);
+      Outcome outcome = Evaluate(formulation, solution.choices);
+      if (Fits(outcome)) return Bounded(std::move(outcome));
+      Tighten(formulation, solution.choices, outcome.estimate, round, moments);
+    }
+    return Bounded(Leanest(formulation, std::move(fastest)));
+  }
+
+ private:
+  bool Fits(const Outcome& outcome) const { return outcome.estimate.memory.total() <= request_.memory; }
+
+  // The plan shares work that the problem counts twice, so it may come in a little under.
+  Outcome Bounded(Outcome outcome) const {
+    outcome.bound = std::min(bound_, outcome.estimate.seconds.total());
+    return outcome;
+  }
+
+  Formulation Formulate(std::vector<Block> blocks) const {
+    Formulation formulation(setting_, std::move(blocks));
+    if (request_.ruled_out) formulation.RuleOut(request_.ruled_out->first, request_.ruled_out->second);
+    return formulation;
+  }
+
+  Solution SolveShown(Formulation& formulation) {
+    if (shown_) *shown_ = formulation.problem();
+    return Solve(formulation.problem(), budget_);
+  }
+
+  Outcome Evaluate(const Formulation& formulation, const Assignment& choices) {
+    if (choices.empty()) Fail("the search found no plan at all; raise the time limit, or use fewer pins or mesh axes.");
+    Outcome outcome = {ScheduledPlan(formulation.Decode(choices)), {}};
+    outcome.estimate = EstimatePlan(outcome.plan, costs_);
+    return outcome;
+  }
+
+  Outcome Fastest() {
+    Formulation formulation = Formulate({});
+    const Solution solution = SolveShown(formulation);
+    bound_ = solution.bound;
+    return Evaluate(formulation, solution.choices);
+  }
+
+  static double PeakAt(const Estimate& estimate, int node) { return node == Moment::kUpdate ? estimate.update_peak : estimate.nodes[node].peak; }
+
+  static int PeakNode(const Estimate& estimate) {
+    const auto peak = std::ranges::max_element(estimate.nodes, {}, &Estimate::OfNode::peak);
+    return peak == estimate.nodes.end() ? Moment::kUpdate : static_cast<int>(peak - estimate.nodes.begin());
+  }
+
+  // The loss is where all activations are held, wherever this plan's own peak is.
+  std::vector<Moment> FirstMoments(const Estimate& estimate) const {
+    if (!request_.training) return {{PeakNode(estimate)}};
+    return {{request_.graph->values()[flow_.loss()].node}, {Moment::kUpdate}};
+  }
+
+  static bool AddPeak(const Estimate& estimate, std::vector<Moment>& moments) {
+    const int node = PeakNode(estimate);
+    if (std::ssize(moments) == kMostMoments || std::ranges::find(moments, node, &Moment::node) != moments.end()) return false;
+    return moments.push_back({node}), true;
+  }
+
+  void Tighten(Formulation& formulation, const Assignment& choices, const Estimate& estimate, int round, std::vector<Moment>& moments) const {
+    const int peak = PeakNode(estimate);
+    const double excess = std::max(0.0, PeakAt(estimate, peak) - request_.memory);
+    if (excess > 0) AddPeak(estimate, moments);
+    const bool is_watched = std::ranges::find(moments, peak, &Moment::node) != moments.end();
+    formulation.SetMoments(moments);
+    const Table expected = formulation.problem().Profile(choices);
+    const double margin = round == 0 ? 0 : request_.memory * 2e-4 * (1 << round);
+    for (size_t time = 0; time < moments.size(); ++time) {
+      const double missed = PeakAt(estimate, moments[time].node) - expected[time];
+      // A peak that no moment watches comes down only if all of them do.
+      const double pushed = is_watched ? missed : std::max(missed, request_.memory - expected[time] + excess);
+      moments[time].reserve = std::max(0.0, moments[time].reserve + pushed + margin);
+    }
+  }
+
+  // It does not depend on the limit, so a limit of the memory that it takes can be met.
+  Outcome Leanest(Formulation& formulation, Outcome leanest) {
+    std::vector<Moment> moments = FirstMoments(leanest.estimate);
+    const double price = 1e3 * leanest.estimate.seconds.total() / leanest.estimate.memory.total();
+    for (bool has_new_peak = true; has_new_peak;) {
+      formulation.SetMoments(moments);
+      Problem priced = formulation.problem();
+      priced.Charge(Table(moments.size(), price));
+      Outcome outcome = Evaluate(formulation, Solve(priced, budget_).choices);
+      has_new_peak = AddPeak(outcome.estimate, moments);
+      if (outcome.estimate.memory.total() < leanest.estimate.memory.total()) leanest = std::move(outcome);
+    }
+    return leanest;
+  }
+
+  const Request& request_;
+  const Budget& budget_;
+  Problem* const shown_;
+  const Dataflow flow_;
+  CostModel costs_;
+  LayoutTables layouts_;
+  const Candidates candidates_;
+  const Setting setting_;
+  double bound_ = 0;
+};
+
+}  // namespace
+
+Outcome Optimize(const Request& request, const Budget& budget, Problem* problem) {
+  CheckSizesAreKnown(*request.graph);
+  return Planner(request, budget, problem).Run();
+}
+
+}  // namespace spmd

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "planner/estimate.h"
+#include "planner/formulation.h"
+#include "solver/budget.h"
+
+namespace spmd {
+
+struct Request {
+  std::shared_ptr<const Graph> graph;
+  MeshPtr mesh;
+  Pinned pins;
+  Cluster cluster;
+  double memory;  // Bytes on each device.
+  bool training;
+  std::optional<Recipe> recipe;
+  std::optional<std::pair<int, Layout>> ruled_out;  // A value, and a layout that it must not have.
+};
+
+struct Outcome {
+  ScheduledPlan plan;  // If none fits, the one that takes least memory.
+  Estimate estimate;
+  double bound = 0;  // Seconds that no plan among the candidates beats.
+};
+
+// Chooses every layout so that a step takes least time. `problem`, if given, receives the last one
+// that the solver was given.
+Outcome Optimize(const Request& request, const Budget& budget, Problem* problem = nullptr);
+
+}  // namespace spmd

@@ -1,0 +1,31 @@
+#include "planner/ports.h"
+
+#include "layout/reshard.h"
+
+namespace spmd {
+
+int LayoutTable::IndexOf(const Layout& layout) {
+  for (uint64_t key = HashOf(layout);; ++key) {
+    const auto [known, is_new] = indices_.try_emplace(key, layouts_.size());
+    if (is_new) layouts_.push_back(layout), routes_.emplace_back();
+    if (layouts_[known->second] == layout) return known->second;
+  }
+}
+
+const LayoutTable::Route& LayoutTable::Between(int from, int to) {
+  if (to >= std::ssize(routes_[from])) routes_[from].resize(layouts_.size());
+  Route& route = routes_[from][to];
+  if (route.seconds < 0) {
+    const std::vector<Step> steps = ReshardSteps(type_, layouts_[from], layouts_[to], costs_.mesh());
+    route = {costs_.Move(type_, steps).total(), std::ranges::none_of(steps, IsCollective, &Step::kind)};
+  }
+  return route;
+}
+
+LayoutTables::LayoutTables(const Graph& graph, CostModel& costs) {
+  for (const Value& value : graph.values()) {
+    of_value_.push_back(&by_type_.try_emplace(Cat(value.type), value.type, costs).first->second);
+  }
+}
+
+}  // namespace spmd

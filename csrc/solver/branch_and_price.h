@@ -1,0 +1,15 @@
+// The search for problems that elimination can minimise whole.
+//
+//   1. Put a price on memory at the times when it runs out. Any prices give a lower bound; a small
+//      linear program over the assignments seen so far proposes the next ones.
+//   2. Mix the assignments that tie at the best prices into one that fits.
+//   3. While there is a gap and work is left, split on a variable on which they differ.
+#pragma once
+
+#include "solver/elimination.h"
+
+namespace spmd {
+
+Solution BranchAndPrice(const Problem& problem, const Elimination& elimination, const Budget& budget);
+
+}  // namespace spmd

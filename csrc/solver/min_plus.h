@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cstddef>
+
+namespace spmd {
+
+// The columns of a row that are not all impossible.
+struct ColumnRange {
+  int first, end;
+};
+
+// out[j] = the least of a[k] + b[k][j] over k, capped at kImpossible. `b` is [inner, columns].
+void MinPlusRow(const double* a, const double* b, const ColumnRange* ranges, int inner, int columns, double* out);
+
+}  // namespace spmd

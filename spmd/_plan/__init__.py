@@ -1,0 +1,1 @@
+"""Plans: how they are made, priced, explained and stored."""

@@ -1,0 +1,197 @@
+from __future__ import annotations
+
+import dataclasses
+import numbers
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from spmd import _core
+from spmd._core import ShardingError
+from spmd._text import files
+from spmd._text.names import unknown
+from spmd._text.units import quantity
+
+_FORMAT_VERSION = 1
+_DTYPES = {
+    spelling: dtype
+    for dtype, spellings in {
+        "f64": "fp64 float64",
+        "f32": "fp32 float32",
+        "bf16": "bfloat16",
+        "f16": "fp16 float16",
+        "fp8": "f8 float8 f8e4m3 f8e5m2",
+    }.items()
+    for spelling in (dtype, *spellings.split())
+}
+OPTIMIZER_STATES = {"adam": 2, "momentum": 1, "sgd": 0}
+
+# docs/planning.md gives the sources.
+_PRESETS: dict[str, dict[str, Any]] = {
+    "h100": {
+        "devices_per_node": 8,
+        "flops": {"f64": 67e12, "f32": 67e12, "bf16": 989e12, "f16": 989e12, "fp8": 1979e12},
+        "memory": 80e9,
+        "memory_bandwidth": 3.35e12,
+        "intra_node_latency": 4e-6,
+        "intra_node_bandwidth": 450e9,
+        "inter_node_latency": 8e-6,
+        "inter_node_bandwidth": 50e9,
+    },
+    "a100": {
+        "devices_per_node": 8,
+        "flops": {"f64": 19.5e12, "f32": 19.5e12, "bf16": 312e12, "f16": 312e12},
+        "memory": 80e9,
+        "memory_bandwidth": 2.039e12,
+        "intra_node_latency": 4e-6,
+        "intra_node_bandwidth": 300e9,
+        "inter_node_latency": 8e-6,
+        "inter_node_bandwidth": 25e9,
+    },
+    "cpu": {
+        "devices_per_node": 8,
+        "flops": {"f64": 314e9, "f32": 627e9},
+        "memory": 32e9,
+        "memory_bandwidth": 25.6e9,
+        "intra_node_latency": 50e-6,
+        "intra_node_bandwidth": 12.8e9,
+        "inter_node_latency": 100e-6,
+        "inter_node_bandwidth": 1.25e9,
+    },
+}
+# Each quantity's kind, and the least that is believable without a unit.
+_QUANTITIES = {
+    "memory": ("bytes", 1024),
+    "memory_bandwidth": ("bytes a second", 1e5),
+    "intra_node_latency": ("seconds", 0),
+    "intra_node_bandwidth": ("bytes a second", 1e5),
+    "inter_node_latency": ("seconds", 0),
+    "inter_node_bandwidth": ("bytes a second", 1e5),
+}
+
+
+def _word(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a str, got {type(value).__name__}.")
+    return value.strip().lower()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Cluster:
+    """The machines that a plan is priced for, and the precision and optimizer used on them.
+
+    Quantities are bytes, seconds and FLOP/s, for one device and one direction; text such as "80GB"
+    serves too. `precision` is the dtype that matrix products run in: bf16 where there is a rate for
+    it, and otherwise f32.
+    """
+
+    name: str = "custom"
+    devices_per_node: int
+    flops: Mapping[str, float] = dataclasses.field(hash=False)
+    memory: float
+    memory_bandwidth: float
+    intra_node_latency: float
+    intra_node_bandwidth: float
+    inter_node_latency: float
+    inter_node_bandwidth: float
+    precision: str = ""
+    optimizer: str = "adam"
+
+    def __post_init__(self) -> None:
+        _word("a cluster's name", self.name)
+        count: object = self.devices_per_node
+        if not isinstance(count, numbers.Integral) or isinstance(count, bool):
+            raise TypeError(f"devices_per_node must be an int, got {type(count).__name__}.")
+        if not 1 <= int(count) <= 1 << 24:
+            raise ShardingError(f"devices_per_node must be between 1 and 2^24, got {count}.")
+        clean: dict[str, Any] = {"devices_per_node": int(count), "flops": self._checked_flops()}
+        for name, (kind, least) in _QUANTITIES.items():
+            clean[name] = quantity(name, getattr(self, name), kind, least)
+            if kind == "seconds" and clean[name] >= 1:
+                raise ShardingError(f'{name} is {clean[name]:g} seconds; give its unit, as in "4 us".')
+
+        rates = clean["flops"]
+        precision = _word("precision", self.precision) or next(d for d in ("bf16", "f32", *rates) if d in rates)
+        clean["precision"] = _DTYPES.get(precision)
+        if clean["precision"] not in rates:
+            raise ShardingError(f'the cluster "{self.name}" does not support the precision "{precision}"; it supports {", ".join(rates)}.')
+        clean["optimizer"] = _word("optimizer", self.optimizer).replace("adamw", "adam")
+        if clean["optimizer"] not in OPTIMIZER_STATES:
+            raise ShardingError(f'the optimizer "{self.optimizer}" is not supported; there are {", ".join(OPTIMIZER_STATES)}.')
+        for name, value in clean.items():
+            object.__setattr__(self, name, value)
+
+    def _checked_flops(self) -> dict[str, float]:
+        if not isinstance(self.flops, Mapping):
+            raise TypeError(f"flops must map dtypes to FLOP/s, got {type(self.flops).__name__}.")
+        if not self.flops:
+            raise ShardingError("flops needs a rate for at least one dtype, such as bf16.")
+        rates = {}
+        for key, rate in self.flops.items():
+            dtype = _DTYPES.get(_word("a dtype in flops", key))
+            if dtype is None:
+                raise unknown("dtype with a FLOP rate named", key, dict.fromkeys(_DTYPES.values()))
+            if dtype in rates:
+                raise ShardingError(f"flops gives two rates for {dtype}.")
+            rates[dtype] = quantity(f"flops.{key}", rate, "FLOP/s", 1e6)
+        return rates
+
+    @classmethod
+    def load(cls, source: files.Pathlike) -> Cluster:
+        """A preset (`h100`, `a100` or `cpu`), or a TOML file."""
+        name = source.strip().lower() if isinstance(source, str) else ""
+        if name in _PRESETS:
+            return cls(name=name, **_PRESETS[name])
+        if isinstance(source, str) and not ({".", "/", os.sep} & set(source) or os.path.isfile(source)):
+            raise unknown("cluster preset or file", source, _PRESETS)
+        text = files.read_text(source, most_mib=1)
+        if sys.version_info >= (3, 11):
+            import tomllib
+        else:
+            import tomli as tomllib
+        try:
+            stem = os.path.splitext(os.path.basename(source))[0]
+            return cls._from_fields({"name": stem, **tomllib.loads(text)})
+        except (ShardingError, TypeError) as error:
+            raise ShardingError(f"{source}: {error}") from None
+        except (ValueError, RecursionError) as error:
+            raise ShardingError(f"cannot read {source}: it is not TOML ({error}).") from None
+
+    @classmethod
+    def _from_fields(cls, given: Mapping[str, Any]) -> Cluster:
+        fields = dict(given)
+        version = fields.pop("version", _FORMAT_VERSION)
+        if version != _FORMAT_VERSION:
+            raise ShardingError(f"it has format version {version!r}, and this spmd reads version {_FORMAT_VERSION}; upgrade spmd.")
+        if "base" in fields:
+            base = _word("base", fields.pop("base"))
+            if base not in _PRESETS:
+                raise unknown("cluster preset", base, _PRESETS)
+            fields = _PRESETS[base] | fields
+        known = [field.name for field in dataclasses.fields(cls)]
+        for key in sorted(fields.keys() - set(known)):
+            raise unknown("cluster setting", key, ["base", *known])
+        if missing := [key for key in _PRESETS["cpu"] if key not in fields]:
+            raise ShardingError(f'it lacks {", ".join(missing)}. Give them, or start from a preset with base = "h100".')
+        return cls(**fields)
+
+    def replace(self, **changes: Any) -> Cluster:
+        """A copy with other settings, checked as any cluster is."""
+        return dataclasses.replace(self, **changes)
+
+    def _rate(self, dtype: str) -> float:
+        own = self.flops.get(_DTYPES.get(dtype, ""), min(self.flops.values()))
+        return self.flops[self.precision] if dtype in ("f32", "bf16", "f16") else own
+
+    def _native(self) -> _core.Cluster:
+        inside = self.intra_node_latency, self.intra_node_bandwidth
+        between = self.inter_node_latency, self.inter_node_bandwidth
+        states = OPTIMIZER_STATES[self.optimizer]
+        return _core.Cluster(self.devices_per_node, self._rate, self.memory_bandwidth, inside, between, states)
+
+
+def as_cluster(cluster: Cluster | files.Pathlike) -> Cluster:
+    if not isinstance(cluster, Cluster | str | os.PathLike):
+        raise TypeError(f"cluster must be a Cluster, a preset's name or a path, got {type(cluster).__name__}.")
+    return cluster if isinstance(cluster, Cluster) else Cluster.load(cluster)

@@ -1,0 +1,134 @@
+"""Why a tensor of a plan lies as it does."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from spmd import _core
+from spmd._core import ShardingError
+from spmd._plan import search
+from spmd._text.names import fold
+from spmd._text.units import format_bytes, format_seconds
+
+if TYPE_CHECKING:
+    from spmd._plan.plan import Plan
+
+_MOST_TENSORS, _MOST_SEARCHES = 40, 3
+
+
+class _Explainer:
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.graph = plan, plan.graph._core
+        self.names, self.nodes = self.graph.value_names(), self.graph.nodes()
+        self.adjacent: dict[int, list[int]] = defaultdict(list)  # Each value's maker and users.
+        for node, (_, _, inputs, outputs, _) in enumerate(self.nodes):
+            for value in dict.fromkeys((*inputs, *outputs)):
+                self.adjacent[value].append(node)
+        exact_last = sorted(plan.pins, key=self.graph.has)
+        self.pin_of = {value: key for key in exact_last for value in self.graph.matches(key)}
+        try:
+            seconds = list(map(format_seconds, _core.collective_seconds(plan._core, plan.cluster._native())))
+            self.has_costs = plan.time >= 0
+        except ShardingError:  # A size is unknown.
+            seconds, self.has_costs = ["time unknown"] * len(plan.collectives), False
+        self.collectives = defaultdict(list)
+        for collective, duration in zip(plan.collectives, seconds, strict=True):
+            self.collectives[collective.node].append((collective, duration))
+
+    def _axes(self, value: int) -> list[int]:
+        spec = self.plan._core.spec(value)
+        return [axis for _, axis, _ in spec._cuts] + list(spec.partial)
+
+    def _path_to_pin(self, start: int, axis: int) -> list[int]:
+        """The shortest chain of tensors that all use the axis, and ends in a pinned one."""
+        paths, work = {start: [start]}, deque([start])
+        while work:
+            value = work.popleft()
+            if value in self.pin_of:
+                return paths[value]
+            for node in self.adjacent[value]:
+                for other in (*self.nodes[node][2], *self.nodes[node][3]):
+                    if other not in paths and axis in self._axes(other):
+                        paths[other] = [*paths[value], other]
+                        work.append(other)
+        return []
+
+    def causes(self, value: int) -> Iterator[str]:
+        pins = self.plan.pins
+        if value in self.pin_of:
+            yield f'It is pinned by "{self.pin_of[value]}" = {pins[self.pin_of[value]]}.'
+        elif self.plan._bound is not None:
+            limit = format_bytes(self.plan.cluster.memory)
+            yield f"The planner chose it for the least step time, {format_seconds(self.plan.time)}, within {limit}."
+        elif not self._axes(value):
+            yield "It is replicated: no pin's cut reaches it, or an op beside it needs it whole."
+        else:
+            for axis in self._axes(value):
+                name, path = self.plan.mesh.dim_names[axis], self._path_to_pin(value, axis)
+                if not path:
+                    yield f"{name} came in to settle a conflict with the fewest bytes."
+                    continue
+                steps, key = [self.names[i] for i in reversed(path[1:])], self.pin_of[path[-1]]
+                if len(steps) > 4:
+                    steps[2:-1] = [f"{len(steps) - 3} more"]
+                yield f'{name} comes from the pin "{key}" = {pins[key]}, by way of {" -> ".join(steps)}.'
+
+    def traffic(self, value: int) -> Iterator[str]:
+        for node in self.adjacent[value][:8]:
+            name, op, _, outputs, is_fallback = self.nodes[node]
+            line = self.plan.graph._lines[node]
+            note = ", which has no rule and runs replicated" * is_fallback
+            yield f"{'Made' if value in outputs else 'Used'} by {name} ({op}{f', {line}' if line else ''}){note}"
+            for c, duration in self.collectives[name]:
+                size = "size unknown" if c.bytes is None else format_bytes(c.bytes)
+                yield f"  {c.phase} {c.kind} over {','.join(c.axes)}, {size}, {duration}: {c.reason}"
+
+    def next_best(self, value: int, is_cancelled: search.IsCancelled) -> str:
+        """Plans again with this layout ruled out, and the other tensors' pins kept."""
+        plan, own = self.plan, self.plan._core.spec(value)
+        pins = {self.names[i]: plan._core.spec(i).layout for i in self.pin_of if i != value}
+        try:
+            request = search.request(plan.graph, plan.mesh, plan.cluster, pins, plan.training)
+            request.rule_out(value, own.layout)
+            other, _ = request.optimize(search.TIME_LIMIT, is_cancelled)
+        except ShardingError:
+            return "Next best: none; its layout follows from those of the tensors around it."
+        result = search.measure("", other, plan.cluster)
+        if not result.fits:
+            return f"Next best: no other layout fits; the least takes {format_bytes(result.memory)}."
+        change = result.time - plan.time
+        share = f"{change / plan.time:+.2%}" if plan.time else "+0%"
+        return (
+            f"Next best: {other.spec(value).layout}, with the rest planned around it, takes "
+            f"{format_seconds(result.time)} a step ({share}) and {format_bytes(result.memory)}."
+        )
+
+
+def explain(plan: Plan, key: str) -> str:
+    values = list(dict.fromkeys(plan.graph._core.matches(key)))
+    explainer = _Explainer(plan)
+    names = explainer.names
+    values.sort(key=lambda value: plan.graph._core.kind(value) == "result")
+    # The first of each set of identical layers stands for them all.
+    groups: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for value in values:
+        pattern = ".".join(part for part in names[value].split(".") if not part.isdigit())
+        groups[pattern, str(plan._core.spec(value))].append(value)
+    shown = list(groups.values())[:_MOST_TENSORS]
+    searched = [group[0] for group in shown[: _MOST_SEARCHES * explainer.has_costs]]
+    next_best = dict(zip(searched, search.map_on_cores(explainer.next_best, searched), strict=True))
+
+    paragraphs = []
+    for value, *others in shown:
+        lines = [*explainer.causes(value), *explainer.traffic(value)]
+        if others:
+            lines.insert(0, f"So are {', '.join(name for name, _, _ in fold((names[i], 0) for i in others))}.")
+        lines += [next_best[value]] if value in next_best else []
+        paragraphs.append("\n  ".join([f"{names[value]} is {plan._core.spec(value)}", *lines]))
+    if len(groups) > len(shown):
+        paragraphs.append(f"{len(groups) - len(shown)} more tensors match; narrow the name.")
+    if searched and len(shown) > len(searched):
+        paragraphs.append(f"The next best layout is worked out for the first {len(searched)} tensors only.")
+    return "\n\n".join(paragraphs)

@@ -1,0 +1,92 @@
+"""The planner's front: one mesh, or the best of several."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from spmd._core import ProcessMesh, ShardingError, make_mesh
+from spmd._graph import Graph
+from spmd._plan import search
+from spmd._plan.cluster import Cluster, as_cluster
+from spmd._plan.plan import Plan
+from spmd._plan.propagate import checked_pins
+from spmd._text.files import Pathlike
+from spmd._text.units import format_bytes
+
+_MOST_DEVICES, _LARGEST_INNER_AXIS = 1 << 20, 64
+
+
+class NoPlanFitsError(ShardingError):
+    """No plan was found within the memory limit. `plan` is the one that takes least."""
+
+    plan: Plan
+
+
+def _meshes(devices: int) -> list[ProcessMesh]:
+    """An axis can do any job, so these differ only in how they group the devices."""
+    if not 1 <= devices <= _MOST_DEVICES:
+        raise ShardingError(f"the number of devices must be between 1 and 2^20, got {devices}.")
+    inner = [n for n in range(1, min(devices, _LARGEST_INNER_AXIS) + 1) if devices % n == 0]
+    return [make_mesh(dp=devices // n, tp=n) for n in inner if n < devices or n <= 8]
+
+
+def _refusal(plan: Plan) -> NoPlanFitsError:
+    parts = sorted(plan.memory_parts.items(), key=lambda part: -part[1])
+    error = NoPlanFitsError(
+        f"no plan fits {format_bytes(plan.cluster.memory)} on each device of mesh {plan.mesh}. The "
+        f"least memory found is {format_bytes(plan.memory)} ({plan.memory} bytes): "
+        f"{', '.join(f'{name} {format_bytes(size)}' for name, size in parts if size)}. "
+        f"Use more devices or memory, {'fewer pins, ' * bool(plan.pins)}or a smaller batch or sequence."
+    )
+    error.plan = plan
+    return error
+
+
+def optimize(
+    graph: Graph,
+    mesh: ProcessMesh | int,
+    cluster: Cluster | Pathlike = "h100",
+    memory: float | str | None = None,
+    training: bool = True,
+    pins: Mapping[str, Any] | None = None,
+    *,
+    time_limit: float = search.TIME_LIMIT,
+) -> Plan:
+    """Chooses every layout so that a step takes least time within `memory` bytes a device.
+
+    `memory` defaults to the cluster's. Given a number of devices for `mesh`, it chooses the mesh
+    too, with the axes `dp` and `tp`, and ranks the candidates in `plan.meshes`. After `time_limit`
+    seconds it stops at the first plan that fits.
+    """
+    is_count = isinstance(mesh, numbers.Integral) and not isinstance(mesh, bool)
+    meshes: list[Any] = _meshes(int(mesh)) if is_count else [mesh]  # type: ignore[arg-type]
+    given = checked_pins("optimize", graph, meshes[0], pins)
+    limited = as_cluster(cluster) if memory is None else as_cluster(cluster).replace(memory=memory)
+    if not isinstance(time_limit, numbers.Real) or isinstance(time_limit, bool):
+        raise TypeError(f"optimize: time_limit must be seconds, got {type(time_limit).__name__}.")
+    if not time_limit >= 0:
+        raise ShardingError(f"optimize: time_limit must not be negative, got {time_limit}.")
+    deadline = time.monotonic() + min(time_limit, math.inf)
+
+    def attempt(candidate: ProcessMesh, is_cancelled: search.IsCancelled) -> Plan | ShardingError:
+        try:
+            request = search.request(graph, candidate, limited, given, bool(training))
+            core, bound = request.optimize(max(0.0, deadline - time.monotonic()), is_cancelled)
+        except ShardingError as error:  # A pin may suit only some of the meshes.
+            return error
+        return Plan(graph, candidate, core, limited, given, bound)
+
+    results = search.map_on_cores(attempt, meshes)
+    plans = [result for result in results if isinstance(result, Plan)]
+    if not plans:
+        raise next(result for result in results if isinstance(result, ShardingError))
+    plans.sort(key=lambda plan: (0, plan.time) if plan.fits else (1, plan.memory))
+    if not plans[0].fits:
+        raise _refusal(plans[0])
+    if is_count:
+        plans[0].meshes = [search.Alternative(str(p.mesh), p.time, p.memory, p.fits) for p in plans]
+    return plans[0]

@@ -1,0 +1,71 @@
+"""Runs the core's planner, for a plan or for its alternatives."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from spmd import _core
+from spmd._core import ProcessMesh
+from spmd._graph import Graph
+from spmd._plan.cluster import Cluster
+
+TIME_LIMIT = 60.0
+IsCancelled = Callable[[], bool] | None
+_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_TENSOR_AXES = ("tp", "mp", "model", "tensor")
+
+
+class Alternative(NamedTuple):
+    """Another way to run a plan's graph. One that does not fit shows its least memory."""
+
+    name: str
+    time: float
+    memory: int
+    fits: bool
+
+
+def request(
+    graph: Graph, mesh: ProcessMesh, cluster: Cluster, pins: Mapping[str, Any], training: bool, recipe: tuple[Sequence[str], bool] | None = None
+) -> _core.Request:
+    return _core.Request(graph._core, mesh, list(pins.items()), cluster._native(), cluster.memory, training, recipe)
+
+
+def measure(name: str, plan: _core.Plan, cluster: Cluster) -> Alternative:
+    compute, communication, parts, _ = _core.estimate(plan, cluster._native())
+    return Alternative(name, compute + communication, round(sum(parts)), sum(parts) <= cluster.memory)
+
+
+def map_on_cores(function: Callable[[_Item, IsCancelled], _Result], items: Sequence[_Item]) -> list[_Result]:
+    """Ctrl-C reaches only this thread, so the others are given a way to ask about it."""
+    if len(items) == 1:
+        return [function(items[0], None)]
+    from concurrent.futures import ThreadPoolExecutor
+
+    cancelled = threading.Event()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with ThreadPoolExecutor(cores) as pool:
+        try:
+            return list(pool.map(lambda item: function(item, cancelled.is_set), items))
+        finally:
+            cancelled.set()
+
+
+def recipes(graph: Graph, mesh: ProcessMesh, cluster: Cluster, training: bool) -> list[Alternative]:
+    """Each recipe at its best: the planner settles what it leaves open, such as recomputation."""
+    axes = [name for name, size in zip(mesh.dim_names, mesh.shape, strict=True) if size > 1]
+    tensor = [name for name in axes if name.lower() in _TENSOR_AXES] or axes[-1:]
+    data = [name for name in axes if name not in tensor]
+    known = {"data parallel": (axes, False), "FSDP": (axes, True)}
+    if tensor:
+        known["Megatron + sequence parallel"] = data, False
+    if tensor and data:
+        known["FSDP + tensor parallel"] = data, True
+
+    def attempt(name: str, is_cancelled: IsCancelled) -> Alternative:
+        plan, _ = request(graph, mesh, cluster, {}, training, known[name]).optimize(TIME_LIMIT, is_cancelled)
+        return measure(name, plan, cluster)
+
+    return map_on_cores(attempt, list(known))

@@ -1,0 +1,1 @@
+"""What users type and read: units, names and files."""

@@ -1,0 +1,95 @@
+"""Reads files as people save them, and writes them whole or not at all."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import stat
+from pathlib import Path
+from typing import Any
+
+from spmd._core import ShardingError
+
+Pathlike = str | os.PathLike[str]
+
+
+def _path(path: Pathlike) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"a file's path must be a str or a Path, got {type(path).__name__}.")
+    return Path(os.path.expanduser(path))
+
+
+def read_text(path: Pathlike, most_mib: int = 16) -> str:
+    """UTF-8, or UTF-16 with a byte-order mark. Lines end in a newline alone."""
+    try:
+        with _path(path).open("rb") as file:
+            raw = bytearray()
+            while len(raw) <= most_mib << 20 and (chunk := file.read(1 << 20)):
+                raw += chunk
+        if len(raw) > most_mib << 20:
+            raise ValueError(f"it is over {most_mib} MiB")
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeError:
+        raise ShardingError(f"cannot read {path}: it is not UTF-8 text.") from None
+    except (OSError, ValueError) as error:
+        raise ShardingError(f"cannot read {path}: {getattr(error, 'strerror', error)}.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def parse_json(path: Pathlike, text: str) -> Any:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        result: dict[str, Any] = {}
+        for key, value in pairs:
+            if result.setdefault(key, value) is not value and result[key] != value:
+                raise ValueError(f'it gives "{key}" twice')
+        return result
+
+    try:
+        return json.loads(text, object_pairs_hook=unique)
+    except json.JSONDecodeError as error:
+        cause = f"it is not JSON ({error.msg}, line {error.lineno})"
+        if text.lstrip().startswith("{") and (error.pos >= len(text.rstrip()) or "\n" not in text[error.pos :].strip()):
+            cause = cause if "Extra" in error.msg or text.count("{") == text.count("}") else "it is cut off"
+        cause = cause if text.strip() else "it is empty"
+    except RecursionError:
+        cause = "it is nested too deeply"
+    except ValueError as error:
+        cause = str(error)
+    raise ShardingError(f"cannot read {path}: {cause}.")
+
+
+def check_writable(path: Pathlike) -> None:
+    """Lets a command fail before it does its work, or writes any other file."""
+    target = _path(path)
+    folder = Path(os.path.realpath(target)).parent
+    if target.is_dir():
+        raise ShardingError(f"cannot write {path}: it is a folder.")
+    if not target.exists() and not folder.is_dir():
+        raise ShardingError(f"cannot write {path}: there is no folder {folder}.")
+    if not os.access(target if target.exists() else folder, os.W_OK):
+        raise ShardingError(f"cannot write {path}: permission denied.")
+
+
+def write_text(path: Pathlike, text: str) -> None:
+    """Replaces the file in one step, so a failure leaves the old one as it was."""
+    check_writable(path)
+    given, data = _path(path), text.encode("utf-8", "backslashreplace")
+    target = Path(os.path.realpath(given))
+    draft = target.with_name(f".{target.name[:100]}.{os.urandom(6).hex()}")
+    try:
+        if given.exists() and not given.is_file():  # A pipe or a device cannot be replaced.
+            given.write_bytes(data)
+            return
+        with draft.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            draft.chmod(stat.S_IMODE(target.stat().st_mode))
+        draft.replace(target)
+    except OSError as error:
+        raise ShardingError(f"cannot write {path}: {error.strerror}.") from None
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()

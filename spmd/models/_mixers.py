@@ -1,0 +1,149 @@
+"""The four kinds of layer. Each maps [batch, positions, width] to the same."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from spmd import nn, ops
+from spmd.models import _kernels
+from spmd.models._config import AttentionConfig, Config, ExpertsConfig, MambaConfig, MLPConfig
+
+
+def _linear(inputs: int, outputs: int, base: Config) -> nn.Linear:
+    return nn.Linear(inputs, outputs, bias=False, dtype=base.dtype)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: AttentionConfig, base: Config) -> None:
+        self.head_dim = config.head_dim
+        width, shared = (config.head_dim * n for n in (config.num_attention_heads, config.num_key_value_heads))
+        self.q_proj = _linear(base.hidden_size, width, base)
+        self.k_proj = _linear(base.hidden_size, shared, base)
+        self.v_proj = _linear(base.hidden_size, shared, base)
+        self.o_proj = _linear(width, base.hidden_size, base)
+
+    def forward(self, x: Any, rotations: dict[int, Any]) -> Any:
+        q, k, v = (
+            project(x).reshape(*x.shape[:2], -1, self.head_dim).transpose(0, 2, 1, 3)
+            for project in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        if rotations:
+            q, k = (_rotated(part, *rotations[self.head_dim]) for part in (q, k))
+        mixed = ops.attention(q, k, v, is_causal=True)
+        return self.o_proj(mixed.transpose(0, 2, 1, 3).reshape(*x.shape[:2], -1))
+
+
+def _rotated(x: Any, cos: Any, signed_sin: Any) -> Any:
+    return x * cos + ops.call("roll", x, [x.shape[-1] // 2], [-1], kernel=np.roll) * signed_sin
+
+
+class MLP(nn.Module):
+    def __init__(self, config: MLPConfig, base: Config) -> None:
+        is_gated = config.hidden_act == "silu"
+        self.gate_proj = _linear(base.hidden_size, config.intermediate_size, base) if is_gated else None
+        self.up_proj = _linear(base.hidden_size, config.intermediate_size, base)
+        self.down_proj = _linear(config.intermediate_size, base.hidden_size, base)
+
+    def forward(self, x: Any, _: Any) -> Any:
+        if self.gate_proj is None:
+            return self.down_proj(ops.square(ops.relu(self.up_proj(x))))
+        return self.down_proj(ops.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class _ExpertBank(nn.Module):
+    """Takes [groups, experts, capacity, width]. From cut groups to cut experts is the all-to-all."""
+
+    def __init__(self, config: ExpertsConfig, base: Config) -> None:
+        count, inner = config.num_local_experts, config.intermediate_size
+        self.is_gated = config.hidden_act == "silu"
+        if self.is_gated:
+            self.gate_up_proj = nn.Parameter([count, 2 * inner, base.hidden_size], base.dtype)
+        else:
+            self.up_proj = nn.Parameter([count, inner, base.hidden_size], base.dtype)
+        self.down_proj = nn.Parameter([count, base.hidden_size, inner], base.dtype)
+
+    def forward(self, x: Any) -> Any:
+        inner = ops.einsum("gech,efh->gecf", x, self.gate_up_proj if self.is_gated else self.up_proj)
+        if self.is_gated:
+            gate, up = ops.split(inner, 2, axis=-1)
+            inner = ops.silu(gate) * up
+        else:
+            inner = ops.square(ops.relu(inner))
+        return ops.einsum("gecf,ehf->gech", inner, self.down_proj)
+
+
+def _take(x: Any, indices: Any, dim: int) -> Any:
+    return ops.call("aten.take_along_dim", x, indices, dim, kernel=np.take_along_axis)
+
+
+class Experts(nn.Module):
+    """Each sequence is a group, and gives each expert a fixed number of tokens; more are dropped."""
+
+    def __init__(self, config: ExpertsConfig, base: Config) -> None:
+        self.config = config
+        self.gate = _linear(base.hidden_size, config.num_local_experts, base)
+        self.experts = _ExpertBank(config, base)
+
+    def forward(self, x: Any, _: Any) -> Any:
+        (groups, tokens, width), config = x.shape, self.config
+        count, picks = config.num_local_experts, config.num_experts_per_tok
+        capacity = min(tokens, math.ceil(config.capacity_factor * tokens * picks / count))
+        scores, chosen = ops.call("topk", self.gate(x), picks, kernel=_kernels.topk)
+        chosen = chosen.reshape(groups, 1, -1)
+
+        wants = (chosen == np.arange(count)[:, None]).astype("i64")  # [groups, experts, requests]
+        place = (ops.call("cumsum", wants, -1, kernel=np.cumsum) * wants).sum(1, keepdims=True) - 1
+        served = ops.call("aten.argsort", 1 - wants, stable=True, kernel=_kernels.argsort)[..., :capacity]
+        token = ops.call("floor_divide", served, picks, kernel=np.floor_divide)
+        results = self.experts(_take(x[:, None], token[..., None], 2))
+
+        slots = (chosen * capacity + ops.minimum(place, capacity - 1)).reshape(groups, -1, 1)
+        returned = _take(results.reshape(groups, -1, width), slots, 1)
+        weights = ops.softmax(scores) * (place < capacity).reshape(scores.shape)
+        return ops.einsum("gtkh,gtk->gth", returned.reshape(groups, tokens, picks, width), weights)
+
+
+class _Convolution(nn.Module):
+    def __init__(self, channels: int, window: int, dtype: str) -> None:
+        self.weight, self.bias = nn.Parameter([channels, 1, window], dtype), nn.Parameter([channels], dtype)
+
+    def forward(self, x: Any) -> Any:
+        channels, _, window = self.weight.shape
+        attrs = {"padding": [window - 1], "groups": channels, "kernel": _kernels.depthwise}
+        padded = ops.call("aten.conv1d", x.transpose(0, 2, 1), self.weight, self.bias, **attrs)
+        return padded[..., : x.shape[1]].transpose(0, 2, 1)
+
+
+class _GroupedNorm(nn.Module):
+    def __init__(self, width: int, groups: int, base: Config) -> None:
+        self.weight, self.groups, self.eps = nn.Parameter([width], base.dtype), groups, base.rms_norm_eps
+
+    def forward(self, x: Any) -> Any:
+        grouped = ops.rms_norm(x.reshape(*x.shape[:2], self.groups, -1), eps=self.eps)
+        return grouped.reshape(x.shape) * self.weight
+
+
+class Mamba(nn.Module):
+    """Mamba-2."""
+
+    def __init__(self, config: MambaConfig, base: Config) -> None:
+        self.config, heads = config, config.mamba_num_heads
+        self.inner, self.state = heads * config.mamba_head_dim, config.n_groups * config.ssm_state_size
+        self.dt_bias, self.A_log, self.D = (nn.Parameter([heads], base.dtype) for _ in range(3))
+        self.conv1d = _Convolution(self.inner + 2 * self.state, config.conv_kernel, base.dtype)
+        self.in_proj = _linear(base.hidden_size, 2 * self.inner + 2 * self.state + heads, base)
+        self.norm = _GroupedNorm(self.inner, config.n_groups, base)
+        self.out_proj = _linear(self.inner, base.hidden_size, base)
+
+    def forward(self, x: Any, _: Any) -> Any:
+        rows, heads = x.shape[:2], self.config.mamba_num_heads
+        gate, mixed, dt = ops.split(self.in_proj(x), [self.inner, self.inner + 2 * self.state, heads], -1)
+        x, b, c = ops.split(ops.silu(self.conv1d(mixed)), [self.inner, self.state, self.state], -1)
+        x, (b, c) = x.reshape(*rows, heads, -1), (m.reshape(*rows, self.config.n_groups, -1) for m in (b, c))
+        dt = ops.call("softplus", dt + self.dt_bias, kernel=_kernels.softplus)
+        y = ops.call("selective_scan", x, dt, -ops.exp(self.A_log), b, c, kernel=_kernels.selective_scan)
+        y = (y + x * self.D[:, None]).reshape(*rows, -1)
+        return self.out_proj(self.norm(y * ops.silu(gate)))

@@ -1,0 +1,162 @@
+"""A plan's instructions, prepared for one rank.
+
+The plan, not autograd, orders the backward pass. Ops whose gradients follow one another with no
+move between them form a *segment*, and share an autograd graph that ends at the segment's edges.
+So every rank issues the same collectives in the same order, whatever its shards hold.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from spmd import _core
+from spmd._runtime.call import Call, Local
+from spmd.torch._arrays import TorchArrays
+from spmd.torch._exchange import Groups, Step, route
+
+NO_GRADIENT, CONNECTED = -1, -2
+
+
+@dataclass(eq=False)
+class Segment:
+    runs: list[Run] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Run:
+    reads: list[int]
+    writes: list[int]
+    local: Local
+    statistics: list[tuple[str, Any]]  # Each all-reduce's reduction and group.
+    is_random: bool
+    is_replayed: bool = False
+    segment: Segment | None = None
+    # The gradient slot of each input and output, or CONNECTED where autograd alone passes it on.
+    input_gradients: list[int] = field(default_factory=list)
+    output_gradients: list[int] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Move:
+    """One tensor's move, or those of a bucket, whose last steps run as one collective."""
+
+    reads: list[int]
+    writes: list[int]
+    routes: list[list[Step]]
+    is_gather: bool  # Of the forward pass's tensors, not of gradients.
+    bucket: int | None
+
+
+def _merged(instructions: Sequence[Any]) -> Iterator[Any]:
+    """A bucket runs when its first parameter is needed, or its last gradient is ready."""
+    buckets: dict[Any, list[Move]] = defaultdict(list)
+    for move in instructions:
+        if isinstance(move, Move) and move.bucket is not None:
+            buckets[move.is_gather, move.bucket].append(move)
+    for step in instructions:
+        if not isinstance(step, Move) or step.bucket is None:
+            yield step
+            continue
+        moves = buckets[step.is_gather, step.bucket]
+        if step is moves[0 if step.is_gather else -1]:
+            reads, writes = [m.reads[0] for m in moves], [m.writes[0] for m in moves]
+            yield Move(reads, writes, [m.routes[0] for m in moves], step.is_gather, step.bucket)
+
+
+class Pass:
+    """Forward instructions. `frees` lists, for each, the slots that nothing later reads."""
+
+    def __init__(self, instructions: Sequence[Run | Move], kept: Sequence[int] = ()) -> None:
+        self.instructions: list[Run | Move] = list(_merged(instructions))
+        last = {s: n for n, i in enumerate(self.instructions) for s in (*i.writes, *i.reads)}
+        self.frees: list[list[int]] = [[] for _ in self.instructions]
+        for slot in last.keys() - set(kept):
+            self.frees[last[slot]].append(slot)
+        self.inputs = last.keys() - {slot for i in instructions for slot in i.writes}
+
+
+class Program:
+    def __init__(
+        self, plan: _core.Plan, calls: Sequence[Call], groups: Groups, wanted: Sequence[int]
+    ) -> None:
+        def move(
+            is_gather: bool, source: int, target: int, before: Any, after: Any, bucket: Any
+        ) -> Move:
+            return Move([source], [target], [route(groups, before, after)], is_gather, bucket)
+
+        runs: dict[int, Run] = {}
+        forward: list[Any] = []
+        for kind, *fields in plan.forward():
+            if kind == "move":
+                forward.append(move(True, *fields))
+                continue
+            node, reads, writes, op = fields
+            local = Local(TorchArrays(), op, calls[node], groups.rank, ())
+            statistics = [(c.op, groups.along(c.axes)) for c in op._statistics]
+            runs[node] = Run(reads, writes, local, statistics, op._is_random)
+            forward.append(runs[node])
+
+        backward: list[Run | Move | Pass] = []
+        for kind, *fields in plan.backward():
+            if kind == "run":
+                run = runs[fields[0]]
+                run.input_gradients, run.output_gradients = fields[1:]
+                backward.append(run)
+            elif kind == "replay":
+                replayed = [forward[index] for index in fields[0]]
+                backward.append(Pass(replayed))
+                for run in (step for step in replayed if isinstance(step, Run)):
+                    run.is_replayed = True
+            else:
+                backward.append(move(kind == "regather", *fields))
+
+        self.forward, self.backward = Pass(forward, wanted), _in_segments(backward)
+        # The slots that are kept for a replay, and the last one that reads each.
+        self.checkpoints = {s: i for i in self.backward if isinstance(i, Pass) for s in i.inputs}
+        self.gradients = {value: slot for value, (slot, _) in plan.gradients().items()}
+        self.dropped = plan.dropped()
+
+
+def _in_segments(instructions: Sequence[Run | Move | Pass]) -> list[Segment | Move | Pass]:
+    """An op that all-reduces stands alone, so that its backward runs on idle ranks too."""
+    result: list[Segment | Move | Pass] = []
+    sources: dict[int, set[int]] = {}  # In the open segment: the slots behind each gradient.
+    for run in _merged(instructions):
+        if not isinstance(run, Run):
+            result.append(run)
+            continue
+        segment = result[-1] if result else None
+        outputs = zip(run.writes, run.output_gradients, strict=True)
+        if not (
+            isinstance(segment, Segment)
+            and not (run.statistics or segment.runs[-1].statistics)
+            and run.is_replayed == segment.runs[-1].is_replayed
+            and all(sources.get(gradient, {slot}) == {slot} for slot, gradient in outputs)
+        ):
+            segment, sources = Segment(), {}
+            result.append(segment)
+        segment.runs.append(run)
+        run.segment = segment
+        for slot, gradient in zip(run.reads, run.input_gradients, strict=True):
+            if gradient != NO_GRADIENT:
+                sources.setdefault(gradient, set()).add(slot)
+    _connect(result)
+    return result
+
+
+def _connect(instructions: Sequence[Segment | Move | Pass]) -> None:
+    segments = [i for i in instructions if isinstance(i, Segment)]
+    filled = {
+        0,
+        *(s for i in instructions if isinstance(i, Move) and not i.is_gather for s in i.writes),
+    }
+    for segment in segments:
+        made = {g for run in segment.runs for g in run.output_gradients} - {NO_GRADIENT}
+        for run in segment.runs:
+            run.input_gradients = [CONNECTED if g in made else g for g in run.input_gradients]
+            filled.update(run.input_gradients)
+    for run in (run for segment in segments for run in segment.runs):
+        run.output_gradients = [g if g in filled else CONNECTED for g in run.output_gradients]
