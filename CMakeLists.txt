@@ -19,7 +19,7 @@ if(NOT MSVC)
   set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
   # GCC 12 sees faults in std::string and std::variant that are not there (bugs 105329, 80635).
   add_compile_options("$<$<CXX_COMPILER_ID:GNU>:-Wno-restrict;-Wno-maybe-uninitialized>")
-  set_source_files_properties(csrc/solver/min_plus.cc PROPERTIES COMPILE_OPTIONS -O3)
+  set_source_files_properties(csrc/solver/min_plus.cc csrc/solver/elimination.cc PROPERTIES COMPILE_OPTIONS -O3)
   add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${SPMD_WERROR}>:-Werror>)
 endif()
 

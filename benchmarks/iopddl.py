@@ -21,7 +21,9 @@ from spmd import _core
 
 def read(path: Path) -> dict[str, Any]:
     data = path.read_bytes()
-    problem: dict[str, Any] = json.loads(gzip.decompress(data) if data[:2] == b"\x1f\x8b" else data)["problem"]
+    problem: dict[str, Any] = json.loads(
+        gzip.decompress(data) if data[:2] == b"\x1f\x8b" else data
+    )["problem"]
     return problem
 
 
@@ -43,7 +45,12 @@ def main() -> int:
         problem = read(args.file)
         nodes, edges = problem["nodes"], problem["edges"]
         tables = _core.Problem(
-            nodes["costs"], nodes["intervals"], nodes["usages"], edges["nodes"], edges["costs"], problem.get("usage_limit")
+            nodes["costs"],
+            nodes["intervals"],
+            nodes["usages"],
+            edges["nodes"],
+            edges["costs"],
+            problem.get("usage_limit"),
         )
     except (OSError, EOFError, ValueError, KeyError, TypeError) as error:
         parser.error(f"{args.file} is not a contest problem: {error!s:.200}")

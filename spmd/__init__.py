@@ -30,13 +30,14 @@ from spmd._core import (
     rule_names,
 )
 from spmd._graph import Graph
+from spmd._interop import spec_of
+from spmd._modes.dynamic import DistTensor, distribute, record
+from spmd._modes.static import trace
 from spmd._plan.cluster import Cluster
 from spmd._plan.optimize import NoPlanFitsError, optimize
 from spmd._plan.plan import Plan, load_plan
 from spmd._plan.propagate import propagate
-from spmd._interop import spec_of
-from spmd._modes.dynamic import DistTensor, distribute, record
-from spmd._modes.static import trace
+from spmd._report.picture import draw
 from spmd._rules.check import RuleReport, check_rule
 from spmd._rules.custom import register_rule
 from spmd._rules.describe import strategies
@@ -52,14 +53,12 @@ get_phi_spmd_rule = get_spmd_rule
 __all__ = [
     "Cluster",
     "Collective",
-    "NoPlanFitsError",
-    "load_plan",
-    "optimize",
     "DistTensor",
     "DistTensorSpec",
     "Graph",
     "Inference",
     "Layout",
+    "NoPlanFitsError",
     "OpCall",
     "Plan",
     "ProcessMesh",
@@ -73,13 +72,16 @@ __all__ = [
     "check_rule",
     "contains_spmd_rule",
     "distribute",
+    "draw",
     "get_phi_spmd_rule",
     "get_spmd_rule",
     "infer",
+    "load_plan",
     "make_mesh",
     "models",
     "nn",
     "ops",
+    "optimize",
     "propagate",
     "record",
     "register_rule",

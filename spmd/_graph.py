@@ -83,10 +83,16 @@ class Graph:
 
     def _tie(self, name: str, value: Value) -> None:
         self._core.add_alias(name, value)
-        self._sources["parameter"][name] = value
+        named = [*self._sources["parameter"].items(), (name, value)]
+        self._sources["parameter"] = dict(sorted(named, key=lambda item: item[1].id))
 
     def _add_node(
-        self, name: str, op: str, call: Call, results: Sequence[DistTensorSpec] | None = None, line: str | None = None
+        self,
+        name: str,
+        op: str,
+        call: Call,
+        results: Sequence[DistTensorSpec] | None = None,
+        line: str | None = None,
     ) -> list[Value]:
         outputs = self._core.add_node(name, op, tuple(call.args), dict(call.kwargs), results)
         self._lines.append(line)
@@ -94,7 +100,12 @@ class Graph:
         return outputs
 
     def _add_fallback(
-        self, name: str, op: str, call: Call, results: Sequence[DistTensorSpec], line: str | None = None
+        self,
+        name: str,
+        op: str,
+        call: Call,
+        results: Sequence[DistTensorSpec],
+        line: str | None = None,
     ) -> list[Value]:
         """`call` takes one argument, the list of all its tensors."""
         outputs = self._core.add_fallback(name, op, list(call.args[0]), results)

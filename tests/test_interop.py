@@ -46,3 +46,16 @@ def test_what_dtensor_cannot_express_is_refused(text):
 
     with pytest.raises(spmd.ShardingError, match="cannot express"):
         spmd.torch.to_placements(MESH.spec(text))
+
+
+def test_the_spec_of_a_paddle_tensor():
+    paddle = pytest.importorskip("paddle")
+    dist = paddle.distributed
+    mesh = dist.ProcessMesh([[0, 1], [2, 3]], dim_names=["dp", "tp"])
+
+    def spec(shape, *placements):
+        return spmd.spec_of(dist.shard_tensor(paddle.ones(shape), mesh, placements))
+
+    assert str(spec([4, 6], dist.Shard(1), dist.Replicate())) == "f32[4, 6@dp]"
+    with pytest.raises(spmd.ShardingError, match="unevenly"):
+        spec([5, 6], dist.Shard(0), dist.Replicate())

@@ -1,7 +1,6 @@
 // Graphs. The class is private: spmd.Graph wraps it.
-#include "graph/pins.h"
-
 #include "bindings/call.h"
+#include "graph/pins.h"
 #include "ops/builtin.h"
 
 namespace spmd::python {
@@ -76,7 +75,8 @@ py::dict Keywords(const Graph& graph, int id) {
     }
     const py::str name(param.shown_name());
     if (!tensors.empty()) {
-      keywords[name] = param.type == ParamType::kTensorList ? py::object(tensors) : py::object(tensors[0]);
+      keywords[name] =
+          param.type == ParamType::kTensorList ? py::object(tensors) : py::object(tensors[0]);
     } else if (!param.default_value || call.attr(i) != *param.default_value) {
       keywords[name] = FromAttr(call.attr(i));
     }
@@ -117,13 +117,14 @@ void BindGraph(py::module_& module) {
       .def("matches",
            [](const Graph& self, py::handle key) {
              py::list values;
-             for (const Name* name : Matches(self, std::string(ToText(key, "a name")))) values += ToList(name->values);
+             for (const Name* name : Matches(self, std::string(ToText(key, "a name"))))
+               values += ToList(name->values);
              return values;
            })
       .def("value", &ValueOf)
-      .def("kind", [](const Graph& self, int id) { return kValueKinds[static_cast<int>(self.values().at(id).kind)]; })
+      .def("kind", [](const Graph& self,
+                      int id) { return kValueKinds[static_cast<int>(self.values().at(id).kind)]; })
       .def("keywords", &Keywords)
-      .def("first_difference", &FirstDifference)
       .def("value_names",
            [](const Graph& self) {
              py::list names;

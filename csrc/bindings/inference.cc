@@ -213,6 +213,24 @@ void BindCollective(py::module_& module) {
                                return self.node.empty() ? py::none() : py::cast(self.node);
                              })
       .def_readonly("reason", &Collective::reason)
+      .def(py::pickle(
+          [](const Collective& self) {
+            return py::make_tuple(static_cast<int>(self.kind), ToList(self.axes),
+                                  self.bytes.value_or(-1),
+                                  self.op ? static_cast<int>(*self.op) : -1, self.node, self.reason,
+                                  self.is_backward);
+          },
+          [](const py::tuple& state) {
+            const int64_t bytes = ToInt(state[2], "bytes"), op = ToInt(state[3], "op");
+            return Collective{StepKind(std::clamp<int64_t>(ToInt(state[0], "kind"), 0,
+                                                           static_cast<int>(StepKind::kPermute))),
+                              ToTexts(state[1], "axes"),
+                              bytes < 0 ? std::nullopt : std::optional(bytes),
+                              op < 0 ? std::nullopt : std::optional(ReduceOp(op % 4)),
+                              state[4].cast<std::string>(),
+                              state[5].cast<std::string>(),
+                              state[6].cast<bool>()};
+          }))
       .def("__repr__", [](const Collective& self) {
         return Cat(FormatCollective(self), self.node.empty() ? "" : ", at ", self.node);
       });

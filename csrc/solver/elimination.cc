@@ -1,5 +1,6 @@
 #include "solver/elimination.h"
 
+#include <cmath>
 #include <queue>
 
 #include "base/hash.h"
@@ -15,9 +16,11 @@ constexpr double kWorkOfAStep = 300;  // Besides its table.
 
 }  // namespace
 
-// Fewest neighbours first, then the lowest pile of earlier steps. Going in such rounds treats all
-// layers alike; sweeping through them would make each depend on those before it.
-std::vector<int> Elimination::Order(std::span<const int> free, double most_work, std::mt19937* rng) {
+// Fewest neighbours first, or from three on the least work, then the lowest pile of earlier steps.
+// Going in such rounds treats all layers alike; sweeping through them would make each depend on
+// those before it.
+std::vector<int> Elimination::Order(std::span<const int> free, double most_work,
+                                    std::mt19937* rng) {
   struct Vertex {
     int variable;
     std::vector<int> neighbors;
@@ -34,11 +37,12 @@ std::vector<int> Elimination::Order(std::span<const int> free, double most_work,
   const auto link = [&](int from, int to) {
     std::vector<int>& neighbors = vertices[from].neighbors;
     const auto place = std::ranges::lower_bound(neighbors, to);
-    if (to >= 0 && to != from && (place == neighbors.end() || *place != to)) neighbors.insert(place, to);
+    if (to >= 0 && to != from && (place == neighbors.end() || *place != to))
+      neighbors.insert(place, to);
   };
   const auto size_of = [&](int id) { return problem_.variable(vertices[id].variable).size; };
 
-  using Entry = std::array<int, 4>;  // Degree, height, vertex and version.
+  using Entry = std::array<int, 4>;  // Rank, height, vertex and version.
   std::priority_queue<Entry, std::vector<Entry>, std::greater<>> queue;
   const auto offer = [&](int id) {
     Vertex& vertex = vertices[id];
@@ -46,14 +50,19 @@ std::vector<int> Elimination::Order(std::span<const int> free, double most_work,
     double entries = 1;
     for (int neighbor : vertex.neighbors) {
       entries *= size_of(neighbor);
-      if (vertex.neighbors.size() > 1 && (entries > kMostEntries || entries * size_of(id) > most_work)) return;
+      if (vertex.neighbors.size() > 1 &&
+          (entries > kMostEntries || entries * size_of(id) > most_work))
+        return;
     }
-    queue.push({static_cast<int>(vertex.neighbors.size()), vertex.height, id, vertex.version});
+    const int degree = static_cast<int>(vertex.neighbors.size());
+    queue.push({degree < 3 ? degree : static_cast<int>(4 * std::log2(entries * size_of(id))),
+                vertex.height, id, vertex.version});
   };
   std::vector<int> left;
   for (int id = 0; id < std::ssize(vertices); ++id) {
     for (int index : problem_.variable(vertices[id].variable).edges) {
-      for (int end : {problem_.edges()[index].first, problem_.edges()[index].second}) link(id, local[end]);
+      for (int end : {problem_.edges()[index].first, problem_.edges()[index].second})
+        link(id, local[end]);
     }
     offer(id);
     left.push_back(id);
@@ -69,7 +78,9 @@ std::vector<int> Elimination::Order(std::span<const int> free, double most_work,
       double most = -1;
       for (int other : left) {
         const double luck = rng ? 1 + static_cast<double>((*rng)() % 1024) / 256 : 1;
-        if (const double score = luck * static_cast<double>(vertices[other].neighbors.size()); score > most) most = score, id = other;
+        if (const double score = luck * static_cast<double>(vertices[other].neighbors.size());
+            score > most)
+          most = score, id = other;
       }
       holds_none_ = false;
     } else {
@@ -91,7 +102,8 @@ std::vector<int> Elimination::Order(std::span<const int> free, double most_work,
   }
 }
 
-Elimination::Elimination(const Problem& problem, std::span<const int> free, double most_work, std::mt19937* rng)
+Elimination::Elimination(const Problem& problem, std::span<const int> free, double most_work,
+                         std::mt19937* rng)
     : problem_(problem) {
   const std::vector<int> order = Order(free, most_work, rng);
   std::vector<int> position(problem.size(), -1);
@@ -127,8 +139,10 @@ Elimination::Elimination(const Problem& problem, std::span<const int> free, doub
     if (!step.scope.empty()) results[next].push_back(now);
     for (int i = 0; i < scopes.size(); ++i) {
       step.inputs[i].strides.resize(step.scope.size() + 1, 0);
-      for (int j = scopes[i].size() - 1, stride = 1; j >= 0; stride *= problem.variable(scopes[i][j--]).size) {
-        step.inputs[i].strides[std::ranges::find(step.scope, scopes[i][j]) - step.scope.begin()] = stride;
+      for (int j = scopes[i].size() - 1, stride = 1; j >= 0;
+           stride *= problem.variable(scopes[i][j--]).size) {
+        step.inputs[i].strides[std::ranges::find(step.scope, scopes[i][j]) - step.scope.begin()] =
+            stride;
       }
     }
   }
@@ -136,53 +150,66 @@ Elimination::Elimination(const Problem& problem, std::span<const int> free, doub
 
 // The scope's last variable runs along the columns. For each row, the inputs without it add up to
 // a vector, and those with it to a matrix, which is made once unless it depends on the row.
-double Elimination::Run(const Step& step, const double* unary, std::span<const double* const> inputs, Table& out, int threads) const {
+double Elimination::Run(const Step& step, const double* unary,
+                        std::span<const double* const> inputs, Table& out, int threads) const {
   const int last = step.scope.size() - 1, inner = problem_.variable(step.variable).size;
   const int columns = problem_.variable(step.scope[last]).size;
   int rows = 1;
   for (int i = 0; i < last; ++i) rows *= problem_.variable(step.scope[i]).size;
   out.resize(size_t(rows) * columns);
   const bool matrix_varies = std::ranges::any_of(step.inputs, [&](const Input& input) {
-    return input.strides[last] && std::any_of(input.strides.begin(), input.strides.begin() + last, std::identity());
+    return input.strides[last] &&
+           std::any_of(input.strides.begin(), input.strides.begin() + last, std::identity());
   });
   const double work = static_cast<double>(out.size()) * inner;
-  const int parts = static_cast<int>(std::clamp<double>(work / kWorkForAThread, 1, std::min(threads, rows)));
+  const int parts =
+      static_cast<int>(std::clamp<double>(work / kWorkForAThread, 1, std::min(threads, rows)));
 
   const auto run_part = [&](int part) {
     thread_local Table vector, matrix;
     thread_local std::vector<ColumnRange> ranges;
     ranges.resize(inner);
-    const int first = static_cast<int>(int64_t{rows} * part / parts), end = static_cast<int>(int64_t{rows} * (part + 1) / parts);
+    matrix.resize(size_t(inner) * columns);
+    const int first = static_cast<int>(int64_t{rows} * part / parts),
+              end = static_cast<int>(int64_t{rows} * (part + 1) / parts);
     for (int row = first; row < end; ++row) {
-      const bool is_stale = matrix_varies || row == first;
       vector.assign(unary, unary + inner);
-      if (is_stale) matrix.assign(size_t(inner) * columns, 0);
+      SmallVector<std::tuple<const double*, size_t, size_t>, 4> terms;  // Start, along and down.
       for (int i = 0; i < step.inputs.size(); ++i) {
         const auto& strides = step.inputs[i].strides;
         const double* start = inputs[i];
-        for (int j = last - 1, rest = row; j >= 0; rest /= problem_.variable(step.scope[j--]).size) {
+        for (int j = last - 1, rest = row; j >= 0;
+             rest /= problem_.variable(step.scope[j--]).size) {
           start += size_t(rest % problem_.variable(step.scope[j]).size) * strides[j];
         }
-        const size_t along = strides[last], down = strides[last + 1];
-        for (int k = 0; k < inner && !along; ++k) vector[k] += start[k * down];
-        for (int k = 0; k < inner && along && is_stale; ++k) {
-          for (int j = 0; j < columns; ++j) matrix[size_t(k) * columns + j] += start[k * down + j * along];
+        if (strides[last]) terms.push_back({start, strides[last], strides.back()});
+        for (int k = 0; k < inner && !strides[last]; ++k)
+          vector[k] += start[size_t(k) * strides.back()];
+      }
+      for (int k = 0; k < inner && (matrix_varies || row == first); ++k) {
+        if (matrix_varies && vector[k] >= kImpossible) continue;
+        double* entries = &matrix[size_t(k) * columns];
+        ColumnRange& range = ranges[k] = {0, columns};
+        for (int i = 0; i < terms.size(); ++i) {
+          const auto [start, along, down] = terms[i];
+          const double* term = start + k * down;
+          while (range.first < range.end && term[range.first * along] >= kImpossible) ++range.first;
+          while (range.first < range.end && term[(range.end - 1) * along] >= kImpossible)
+            --range.end;
+          for (int j = range.first; j < range.end; ++j)
+            entries[j] = term[j * along] + (i ? entries[j] : 0);
         }
       }
-      for (int k = 0; k < inner && is_stale; ++k) {
-        const double* entries = &matrix[size_t(k) * columns];
-        ColumnRange& range = ranges[k] = {0, columns};
-        while (range.first < columns && entries[range.first] >= kImpossible) ++range.first;
-        while (range.end > 0 && entries[range.end - 1] >= kImpossible) --range.end;
-      }
-      MinPlusRow(vector.data(), matrix.data(), ranges.data(), inner, columns, &out[size_t(row) * columns]);
+      MinPlusRow(vector.data(), matrix.data(), ranges.data(), inner, columns,
+                 &out[size_t(row) * columns]);
     }
   };
   parts == 1 ? run_part(0) : InParallel(parts, run_part);
   return work;
 }
 
-double Elimination::Minimize(const Table& costs, Assignment& choices, const std::function<void()>& poll, int threads) const {
+double Elimination::Minimize(const Table& costs, Assignment& choices,
+                             const std::function<void()>& poll, int threads) const {
   std::unordered_map<uint64_t, Table> tables;  // By a digest of how they were made.
   std::vector<std::pair<uint64_t, const double*>> results(steps_.size());
   const auto data_of = [&](const Input& input) {
@@ -199,7 +226,8 @@ double Elimination::Minimize(const Table& costs, Assignment& choices, const std:
       const Problem::Edge& edge = problem_.edges()[held];
       const int width = problem_.variable(edge.second).size;
       const bool is_first = edge.first == step.variable;
-      const double* start = problem_.table(edge.table).data() + (is_first ? choices[edge.second] : choices[edge.first] * width);
+      const double* start = problem_.table(edge.table).data() +
+                            (is_first ? choices[edge.second] : choices[edge.first] * width);
       for (int k = 0; k < own.size; ++k) unary[k] += start[is_first ? k * width : k];
     }
     // A cost that no choice escapes would drown the others' digits.
@@ -225,15 +253,19 @@ double Elimination::Minimize(const Table& costs, Assignment& choices, const std:
   }
 
   for (auto step = steps_.rbegin(); step != steps_.rend(); ++step) {
-    const std::span<double> totals = std::span(unaries).last(problem_.variable(step->variable).size);
+    const std::span<double> totals =
+        std::span(unaries).last(problem_.variable(step->variable).size);
     for (const Input& input : step->inputs) {
       const double* start = data_of(input);
-      for (int i = 0; i < step->scope.size(); ++i) start += size_t(choices[step->scope[i]]) * input.strides[i];
+      for (int i = 0; i < step->scope.size(); ++i)
+        start += size_t(choices[step->scope[i]]) * input.strides[i];
       for (size_t k = 0; k < totals.size(); ++k) totals[k] += start[k * input.strides.back()];
     }
     // Of choices that differ only by rounding, the first wins, so that equal layers choose alike.
     const double least = std::ranges::min(totals) * (1 + 1e-13);
-    choices[step->variable] = static_cast<int>(std::ranges::find_if(totals, [&](double total) { return total <= least; }) - totals.begin());
+    choices[step->variable] = static_cast<int>(
+        std::ranges::find_if(totals, [&](double total) { return total <= least; }) -
+        totals.begin());
     unaries.resize(unaries.size() - totals.size());
   }
   return work;

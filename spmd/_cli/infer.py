@@ -7,6 +7,7 @@ from typing import Any
 
 from spmd import _core
 from spmd._cli import values
+from spmd._report import facts
 
 EXAMPLE = "spmd infer matmul 'bf16[8@dp,512,1024]' 'bf16[1024,4096@tp]' --mesh dp=2,tp=4"
 
@@ -14,7 +15,7 @@ EXAMPLE = "spmd infer matmul 'bf16[8@dp,512,1024]' 'bf16[1024,4096@tp]' --mesh d
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("op", metavar="OP", help="an op's name; `spmd rules` lists them")
     values.add_call_arguments(parser)
-    parser.add_argument("--mesh", required=True, help="axes and their sizes, such as dp=2,tp=4")
+    values.add_mesh(parser)
 
 
 def run(args: argparse.Namespace) -> tuple[Any, str]:
@@ -23,9 +24,9 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
     result = _core.infer(args.op, *positional, **{**attrs, "mesh": mesh})
     data = {
         "op": args.op,
-        "mesh": values.mesh_json(mesh),
+        "mesh": facts.mesh(mesh),
         "inputs": [str(spec) for spec in result.inputs],
         "outputs": [str(spec) for spec in result.outputs],
-        "collectives": [values.collective_json(c) for c in result.collectives],
+        "collectives": [facts.collective(c) for c in result.collectives],
     }
     return data, str(result)

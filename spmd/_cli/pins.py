@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import json
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 from spmd._core import ProcessMesh, ShardingError
+from spmd._text import files
 
-_LARGEST_FILE = 16 << 20
 Pin = tuple[str, str, Any]  # Where it was given, its key and its layout.
 
 
@@ -20,8 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="KEY=LAYOUT",
-        help="pin the tensors that a name or glob matches; may be repeated "
-        "(default: the model's own Megatron-style pins)",
+        help="pin the tensors that a name or glob matches; may be repeated",
     )
     parser.add_argument(
         "--shardings", metavar="FILE", help="pins as KEY=LAYOUT lines, or as a JSON object"
@@ -36,17 +33,10 @@ def _parse_pin(place: str, text: str) -> Pin:
 
 
 def _read_pins(path: str) -> Iterator[Pin]:
-    try:
-        with Path(path).open("rb") as file:
-            raw = file.read(_LARGEST_FILE + 1)
-        if len(raw) > _LARGEST_FILE:
-            raise ValueError("it is over 16 MiB")
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        pairs = json.loads(text, object_pairs_hook=list) if text.lstrip()[:1] == "{" else None
-    except (OSError, ValueError, RecursionError) as error:
-        raise ShardingError(f"cannot read {path}: {getattr(error, 'strerror', error)}.") from None
-    if pairs is not None:
-        yield from ((path, key, layout) for key, layout in pairs)
+    text = files.read_text(path)
+    if text.lstrip()[:1] == "{":
+        data = files.parse_json(path, text)
+        yield from ((path, key.strip(), layout) for key, layout in data.items())
         return
     for number, line in enumerate(text.splitlines(), 1):
         if content := line.partition("#")[0].strip():

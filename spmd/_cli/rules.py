@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Sequence
 from typing import Any
 
 from spmd import _core
@@ -16,6 +17,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("op", nargs="?", metavar="OP", help="with no ARG, an example is made up")
     values.add_call_arguments(parser)
     parser.add_argument("--mesh", default="x=2", help="the mesh to list cuts on (default: x=2)")
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows]
 
 
 def run(args: argparse.Namespace) -> tuple[Any, str]:
@@ -47,7 +53,7 @@ def run(args: argparse.Namespace) -> tuple[Any, str]:
         f"  {operands('inputs')} -> {operands('outputs')}",
     ]
     lines += ["", "Factors, and what a cut does (a number is a part that stays whole):"]
-    lines += values.table([(f["name"], f["kind"], f["cut"]) for f in data["factors"]]) or ["  none"]
+    lines += _table([(f["name"], f["kind"], f["cut"]) for f in data["factors"]]) or ["  none"]
     lines += ["", f"Strategies on mesh {mesh}:"]
-    lines += values.table([(*s["inputs"], "->", *s["outputs"]) for s in data["strategies"]])
+    lines += _table([(*s["inputs"], "->", *s["outputs"]) for s in data["strategies"]])
     return data, "\n".join(lines)

@@ -1,19 +1,22 @@
-"""Reads what users type, and writes what commands share."""
+"""Reads meshes and op calls as users type them."""
 
 from __future__ import annotations
 
 import argparse
 import ast
 import re
-from collections.abc import Sequence
 from typing import Any
 
-from spmd._core import Collective, ProcessMesh, ShardingError, SpmdRule, make_mesh
+from spmd._core import ProcessMesh, ShardingError, SpmdRule, make_mesh
+
+
+def add_mesh(parser: Any, required: bool = True) -> None:
+    parser.add_argument("--mesh", required=required, help="axes and their sizes, such as dp=2,tp=4")
 
 
 def parse_mesh(text: str) -> ProcessMesh:
     sizes: dict[str, int] = {}
-    for item in text.strip().rstrip(",").split(","):
+    for item in text.strip().strip("()").rstrip(", ").split(","):
         match = re.fullmatch(r"\s*(\S+?)\s*=\s*(-?[0-9]{1,30})\s*", item)
         if match is None:
             raise ShardingError(f'--mesh takes axes such as "dp=2,tp=4", got "{text}".')
@@ -68,25 +71,3 @@ def parse_call(
                 end += 1
             positional[index:end] = [positional[index:end]]
     return positional, keywords
-
-
-def mesh_json(mesh: ProcessMesh) -> dict[str, int]:
-    return dict(zip(mesh.dim_names, mesh.shape, strict=True))
-
-
-def collective_json(collective: Collective) -> dict[str, Any]:
-    fields = ("kind", "axes", "bytes", "op", "phase", "node", "reason")
-    return {name: getattr(collective, name) for name in fields}
-
-
-def human_bytes(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:,.1f} TB"
-
-
-def table(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows]

@@ -41,7 +41,9 @@ def _type_of(tensor: Any) -> DistTensorSpec | None:
 def _calling_line() -> str | None:
     """The innermost line that is not part of the ops and layers themselves."""
     frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").startswith(("spmd._modes", "spmd.ops", "spmd.nn")):
+    while frame and frame.f_globals.get("__name__", "").startswith(
+        ("spmd._modes", "spmd.ops", "spmd.nn")
+    ):
         frame = frame.f_back
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else None
 
@@ -112,7 +114,9 @@ class Trace:
 
     def _apply(self, op: str, call: Call) -> list[Any]:
         name = self._scoped(op.removeprefix("aten."))
-        outputs = self.graph._add_node(name, op, map_arguments(self.value_of, call), line=_calling_line())
+        outputs = self.graph._add_node(
+            name, op, map_arguments(self.value_of, call), line=_calling_line()
+        )
         return [Tracer(self, value) for value in outputs]
 
 

@@ -109,16 +109,24 @@ class Cluster:
         for name, (kind, least) in _QUANTITIES.items():
             clean[name] = quantity(name, getattr(self, name), kind, least)
             if kind == "seconds" and clean[name] >= 1:
-                raise ShardingError(f'{name} is {clean[name]:g} seconds; give its unit, as in "4 us".')
+                raise ShardingError(
+                    f'{name} is {clean[name]:g} seconds; give its unit, as in "4 us".'
+                )
 
         rates = clean["flops"]
-        precision = _word("precision", self.precision) or next(d for d in ("bf16", "f32", *rates) if d in rates)
+        precision = _word("precision", self.precision) or next(
+            d for d in ("bf16", "f32", *rates) if d in rates
+        )
         clean["precision"] = _DTYPES.get(precision)
         if clean["precision"] not in rates:
-            raise ShardingError(f'the cluster "{self.name}" does not support the precision "{precision}"; it supports {", ".join(rates)}.')
+            raise ShardingError(
+                f'the cluster "{self.name}" does not support the precision "{precision}"; it supports {", ".join(rates)}.'
+            )
         clean["optimizer"] = _word("optimizer", self.optimizer).replace("adamw", "adam")
         if clean["optimizer"] not in OPTIMIZER_STATES:
-            raise ShardingError(f'the optimizer "{self.optimizer}" is not supported; there are {", ".join(OPTIMIZER_STATES)}.')
+            raise ShardingError(
+                f'the optimizer "{self.optimizer}" is not supported; there are {", ".join(OPTIMIZER_STATES)}.'
+            )
         for name, value in clean.items():
             object.__setattr__(self, name, value)
 
@@ -143,7 +151,9 @@ class Cluster:
         name = source.strip().lower() if isinstance(source, str) else ""
         if name in _PRESETS:
             return cls(name=name, **_PRESETS[name])
-        if isinstance(source, str) and not ({".", "/", os.sep} & set(source) or os.path.isfile(source)):
+        if isinstance(source, str) and not (
+            {".", "/", os.sep} & set(source) or os.path.isfile(source)
+        ):
             raise unknown("cluster preset or file", source, _PRESETS)
         text = files.read_text(source, most_mib=1)
         if sys.version_info >= (3, 11):
@@ -163,7 +173,9 @@ class Cluster:
         fields = dict(given)
         version = fields.pop("version", _FORMAT_VERSION)
         if version != _FORMAT_VERSION:
-            raise ShardingError(f"it has format version {version!r}, and this spmd reads version {_FORMAT_VERSION}; upgrade spmd.")
+            raise ShardingError(
+                f"it has format version {version!r}, and this spmd reads version {_FORMAT_VERSION}; upgrade spmd."
+            )
         if "base" in fields:
             base = _word("base", fields.pop("base"))
             if base not in _PRESETS:
@@ -173,7 +185,9 @@ class Cluster:
         for key in sorted(fields.keys() - set(known)):
             raise unknown("cluster setting", key, ["base", *known])
         if missing := [key for key in _PRESETS["cpu"] if key not in fields]:
-            raise ShardingError(f'it lacks {", ".join(missing)}. Give them, or start from a preset with base = "h100".')
+            raise ShardingError(
+                f'it lacks {", ".join(missing)}. Give them, or start from a preset with base = "h100".'
+            )
         return cls(**fields)
 
     def replace(self, **changes: Any) -> Cluster:
@@ -188,10 +202,14 @@ class Cluster:
         inside = self.intra_node_latency, self.intra_node_bandwidth
         between = self.inter_node_latency, self.inter_node_bandwidth
         states = OPTIMIZER_STATES[self.optimizer]
-        return _core.Cluster(self.devices_per_node, self._rate, self.memory_bandwidth, inside, between, states)
+        return _core.Cluster(
+            self.devices_per_node, self._rate, self.memory_bandwidth, inside, between, states
+        )
 
 
 def as_cluster(cluster: Cluster | files.Pathlike) -> Cluster:
     if not isinstance(cluster, Cluster | str | os.PathLike):
-        raise TypeError(f"cluster must be a Cluster, a preset's name or a path, got {type(cluster).__name__}.")
+        raise TypeError(
+            f"cluster must be a Cluster, a preset's name or a path, got {type(cluster).__name__}."
+        )
     return cluster if isinstance(cluster, Cluster) else Cluster.load(cluster)

@@ -29,7 +29,9 @@ class _Explainer:
         exact_last = sorted(plan.pins, key=self.graph.has)
         self.pin_of = {value: key for key in exact_last for value in self.graph.matches(key)}
         try:
-            seconds = list(map(format_seconds, _core.collective_seconds(plan._core, plan.cluster._native())))
+            seconds = list(
+                map(format_seconds, _core.collective_seconds(plan._core, plan.cluster._native()))
+            )
             self.has_costs = plan.time >= 0
         except ShardingError:  # A size is unknown.
             seconds, self.has_costs = ["time unknown"] * len(plan.collectives), False
@@ -97,7 +99,9 @@ class _Explainer:
             return "Next best: none; its layout follows from those of the tensors around it."
         result = search.measure("", other, plan.cluster)
         if not result.fits:
-            return f"Next best: no other layout fits; the least takes {format_bytes(result.memory)}."
+            return (
+                f"Next best: no other layout fits; the least takes {format_bytes(result.memory)}."
+            )
         change = result.time - plan.time
         share = f"{change / plan.time:+.2%}" if plan.time else "+0%"
         return (
@@ -124,11 +128,16 @@ def explain(plan: Plan, key: str) -> str:
     for value, *others in shown:
         lines = [*explainer.causes(value), *explainer.traffic(value)]
         if others:
-            lines.insert(0, f"So are {', '.join(name for name, _, _ in fold((names[i], 0) for i in others))}.")
+            lines.insert(
+                0,
+                f"So are {', '.join(name for name, _, _ in fold((names[i], 0) for i in others))}.",
+            )
         lines += [next_best[value]] if value in next_best else []
         paragraphs.append("\n  ".join([f"{names[value]} is {plan._core.spec(value)}", *lines]))
     if len(groups) > len(shown):
         paragraphs.append(f"{len(groups) - len(shown)} more tensors match; narrow the name.")
     if searched and len(shown) > len(searched):
-        paragraphs.append(f"The next best layout is worked out for the first {len(searched)} tensors only.")
+        paragraphs.append(
+            f"The next best layout is worked out for the first {len(searched)} tensors only."
+        )
     return "\n\n".join(paragraphs)

@@ -26,11 +26,15 @@ class NoPlanFitsError(ShardingError):
     plan: Plan
 
 
-def _meshes(devices: int) -> list[ProcessMesh]:
-    """An axis can do any job, so these differ only in how they group the devices."""
+def _meshes(devices: int, cluster: Cluster) -> list[ProcessMesh]:
+    """An axis can do any job, so these differ only in how they group the devices.
+
+    The one whose inner axis spans a node comes first, and so wins a tie.
+    """
     if not 1 <= devices <= _MOST_DEVICES:
         raise ShardingError(f"the number of devices must be between 1 and 2^20, got {devices}.")
     inner = [n for n in range(1, min(devices, _LARGEST_INNER_AXIS) + 1) if devices % n == 0]
+    inner.sort(key=lambda n: abs(math.log(n / cluster.devices_per_node)))
     return [make_mesh(dp=devices // n, tp=n) for n in inner if n < devices or n <= 8]
 
 
@@ -62,15 +66,15 @@ def optimize(
     too, with the axes `dp` and `tp`, and ranks the candidates in `plan.meshes`. After `time_limit`
     seconds it stops at the first plan that fits.
     """
-    is_count = isinstance(mesh, numbers.Integral) and not isinstance(mesh, bool)
-    meshes: list[Any] = _meshes(int(mesh)) if is_count else [mesh]  # type: ignore[arg-type]
-    given = checked_pins("optimize", graph, meshes[0], pins)
     limited = as_cluster(cluster) if memory is None else as_cluster(cluster).replace(memory=memory)
+    is_count = isinstance(mesh, numbers.Integral) and not isinstance(mesh, bool)
+    meshes: list[Any] = _meshes(int(mesh), limited) if is_count else [mesh]  # type: ignore[arg-type]
+    given = checked_pins("optimize", graph, meshes[0], pins)
     if not isinstance(time_limit, numbers.Real) or isinstance(time_limit, bool):
         raise TypeError(f"optimize: time_limit must be seconds, got {type(time_limit).__name__}.")
     if not time_limit >= 0:
         raise ShardingError(f"optimize: time_limit must not be negative, got {time_limit}.")
-    deadline = time.monotonic() + min(time_limit, math.inf)
+    deadline = time.monotonic() + time_limit
 
     def attempt(candidate: ProcessMesh, is_cancelled: search.IsCancelled) -> Plan | ShardingError:
         try:

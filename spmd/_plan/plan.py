@@ -44,7 +44,15 @@ class Plan:
     `propagate`, `optimize` and `load_plan` make one.
     """
 
-    def __init__(self, graph: Graph, mesh: ProcessMesh, core: _core.Plan, cluster: Cluster, pins: Mapping[str, Any], bound: float | None = None) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        mesh: ProcessMesh,
+        core: _core.Plan,
+        cluster: Cluster,
+        pins: Mapping[str, Any],
+        bound: float | None = None,
+    ) -> None:
         self.graph, self.mesh, self.cluster = graph, mesh, cluster
         self.meshes: list[search.Alternative] = []  # The ranking, if `optimize` chose the mesh.
         self._core, self._bound = core, bound

@@ -19,16 +19,25 @@ def fit_pins(pins: Mapping[str, tuple[str | None, ...]], mesh: ProcessMesh) -> d
             f"the model's own pins use the axes {' and '.join(sorted(axes))}, but mesh {mesh} has "
             "none of them. Rename the mesh's axes, or give pins of your own."
         )
-    return {key: tuple(axis if axis in mesh.dim_names else None for axis in layout) for key, layout in pins.items()}
+    return {
+        key: tuple(axis if axis in mesh.dim_names else None for axis in layout)
+        for key, layout in pins.items()
+    }
 
 
-def checked_pins(caller: str, graph: Graph, mesh: ProcessMesh, pins: Mapping[str, Any] | None) -> dict[str, Any]:
+def checked_pins(
+    caller: str, graph: Graph, mesh: ProcessMesh, pins: Mapping[str, Any] | None
+) -> dict[str, Any]:
     """The caller's pins, over those that the graph's layers carry."""
     for name, value, kind in (("graph", graph, Graph), ("mesh", mesh, ProcessMesh)):
         if not isinstance(value, kind):
-            raise TypeError(f"{caller}: {name} must be a {kind.__name__}, got {type(value).__name__}.")
+            raise TypeError(
+                f"{caller}: {name} must be a {kind.__name__}, got {type(value).__name__}."
+            )
     if not isinstance(pins, Mapping | None):
-        raise TypeError(f'{caller}: pins must be a dict such as {{"x": "[dp, _]"}}, got {type(pins).__name__}.')
+        raise TypeError(
+            f'{caller}: pins must be a dict such as {{"x": "[dp, _]"}}, got {type(pins).__name__}.'
+        )
     return {**graph._layer_pins, **(pins or {})}
 
 

@@ -19,7 +19,9 @@ from spmd._text.names import unknown
 
 MOST_MIB = 256
 _REQUIRED = object()
-_HEADER = "format version model mesh ranks cluster training bound pins recomputed example outputs graph"
+_HEADER = (
+    "format version model mesh ranks cluster training bound pins recomputed example outputs graph"
+)
 _SOURCE = "input parameter constant spec keys trains kept meets"
 _NODE = "node specs takes makes pending meets op fallback arguments line"
 
@@ -29,7 +31,9 @@ def _field(entry: Mapping[str, Any], key: str, kind: Any, default: Any = _REQUIR
     if value is None and default is not _REQUIRED:
         return default
     if not isinstance(value, kind):
-        raise ShardingError(f'"{key}" is missing.' if value is None else f'"{key}" cannot be {value!r:.60}.')
+        raise ShardingError(
+            f'"{key}" is missing.' if value is None else f'"{key}" cannot be {value!r:.60}.'
+        )
     if isinstance(value, str):
         value.encode()  # JSON can spell half of a character.
     return value
@@ -66,7 +70,11 @@ class _Builder:
         _check_keys(value, "tensor float complex")
         if "tensor" in value:
             return self.value(value["tensor"])
-        return float(_field(value, "float", str)) if "float" in value else complex(_field(value, "complex", str))
+        return (
+            float(_field(value, "float", str))
+            if "float" in value
+            else complex(_field(value, "complex", str))
+        )
 
     def add(self, entry: Any) -> None:
         is_node = isinstance(entry, dict) and "node" in entry
@@ -74,11 +82,16 @@ class _Builder:
         (self._add_node if is_node else self._add_source)(entry)
 
     def _add_source(self, entry: dict[str, Any]) -> None:
-        graph, kind = self.graph, next((k for k in ("input", "constant") if k in entry), "parameter")
+        graph, kind = (
+            self.graph,
+            next((k for k in ("input", "constant") if k in entry), "parameter"),
+        )
         name, spec = _field(entry, kind, str), self.mesh.spec(_field(entry, "spec", str))
         trains = _field(entry, "trains", bool, False)
         value = graph._core.add_source(name, spec, kind, trains)
-        for position, key in enumerate(_field(entry, "keys", list, [name]) if kind != "constant" else ()):
+        for position, key in enumerate(
+            _field(entry, "keys", list, [name]) if kind != "constant" else ()
+        ):
             graph._sources[kind][_field({"keys": key}, "keys", str)] = value
             if position:
                 graph._core.add_alias(key, value)
@@ -99,9 +112,13 @@ class _Builder:
             if not all(isinstance(tensor, Value) for tensor in tensors):
                 raise ShardingError("the inputs of a fallback must be tensors.")
             call = Call(_no_kernel, [tensors], {})
-            outputs = self.graph._add_fallback(name, _field(entry, "fallback", str), call, specs, line)
+            outputs = self.graph._add_fallback(
+                name, _field(entry, "fallback", str), call, specs, line
+            )
         else:
-            outputs = self.graph._add_node(name, _field(entry, "op", str), Call(_no_kernel, (), arguments), specs, line)
+            outputs = self.graph._add_node(
+                name, _field(entry, "op", str), Call(_no_kernel, (), arguments), specs, line
+            )
         layouts = [spec.layout for spec in specs]
         if "pending" in entry:
             self.pending[len(self.operands)] = _field(entry, "pending", list)
@@ -128,26 +145,45 @@ def _build(data: dict[str, Any]) -> tuple[Any, ...]:
     graph = builder.graph
     graph._name, graph._example = _field(data, "model", str), data.get("example")
     for name, tensor in _field(data, "outputs", dict).items():
-        graph._outputs[graph._core.add_output(_field({"outputs": name}, "outputs", str), builder.value(tensor))] = builder.value(tensor)
+        graph._outputs[
+            graph._core.add_output(_field({"outputs": name}, "outputs", str), builder.value(tensor))
+        ] = builder.value(tensor)
     choices = _field(data, "recomputed", list), builder.kept, builder.pending, builder.meetings
-    core = _core.restore(graph._core, mesh, builder.layouts, builder.operands, choices if _field(data, "training", bool) else None)
+    core = _core.restore(
+        graph._core,
+        mesh,
+        builder.layouts,
+        builder.operands,
+        choices if _field(data, "training", bool) else None,
+    )
     bound = _field(data, "bound", float | int, None)
     if bound is not None and not 0 <= bound < math.inf:
         raise ShardingError(f'"bound" cannot be {bound}.')
     pins = {key: mesh._layout(layout) for key, layout in _field(data, "pins", dict).items()}
     for key in pins:
         graph._core.matches(key)
-    return graph, mesh, core, Cluster._from_fields(_field(data, "cluster", dict)), pins, None if bound is None else float(bound)
+    return (
+        graph,
+        mesh,
+        core,
+        Cluster._from_fields(_field(data, "cluster", dict)),
+        pins,
+        None if bound is None else float(bound),
+    )
 
 
 def from_text(path: files.Pathlike, text: str) -> tuple[Any, ...]:
     """The arguments of a `Plan`."""
     data = files.parse_json(path, text)
     if not isinstance(data, dict) or data.get("format") != FORMAT:
-        raise ShardingError(f"{path} is not a plan file; `spmd plan --out` and plan.save write those.")
+        raise ShardingError(
+            f"{path} is not a plan file; `spmd plan --out` and plan.save write those."
+        )
     version = data.get("version")
     if type(version) is int and version > VERSION:
-        raise ShardingError(f"{path} has the newer format version {version}, and this spmd reads up to {VERSION}; upgrade spmd.")
+        raise ShardingError(
+            f"{path} has the newer format version {version}, and this spmd reads up to {VERSION}; upgrade spmd."
+        )
     try:
         if type(version) is not int or version < 1:
             raise ShardingError(f"its format version cannot be {version!r:.60}.")

@@ -28,17 +28,28 @@ class Alternative(NamedTuple):
 
 
 def request(
-    graph: Graph, mesh: ProcessMesh, cluster: Cluster, pins: Mapping[str, Any], training: bool, recipe: tuple[Sequence[str], bool] | None = None
+    graph: Graph,
+    mesh: ProcessMesh,
+    cluster: Cluster,
+    pins: Mapping[str, Any],
+    training: bool,
+    recipe: tuple[Sequence[str], bool] | None = None,
 ) -> _core.Request:
-    return _core.Request(graph._core, mesh, list(pins.items()), cluster._native(), cluster.memory, training, recipe)
+    return _core.Request(
+        graph._core, mesh, list(pins.items()), cluster._native(), cluster.memory, training, recipe
+    )
 
 
 def measure(name: str, plan: _core.Plan, cluster: Cluster) -> Alternative:
     compute, communication, parts, _ = _core.estimate(plan, cluster._native())
-    return Alternative(name, compute + communication, round(sum(parts)), sum(parts) <= cluster.memory)
+    return Alternative(
+        name, compute + communication, round(sum(parts)), sum(parts) <= cluster.memory
+    )
 
 
-def map_on_cores(function: Callable[[_Item, IsCancelled], _Result], items: Sequence[_Item]) -> list[_Result]:
+def map_on_cores(
+    function: Callable[[_Item, IsCancelled], _Result], items: Sequence[_Item]
+) -> list[_Result]:
     """Ctrl-C reaches only this thread, so the others are given a way to ask about it."""
     if len(items) == 1:
         return [function(items[0], None)]
@@ -65,7 +76,9 @@ def recipes(graph: Graph, mesh: ProcessMesh, cluster: Cluster, training: bool) -
         known["FSDP + tensor parallel"] = data, True
 
     def attempt(name: str, is_cancelled: IsCancelled) -> Alternative:
-        plan, _ = request(graph, mesh, cluster, {}, training, known[name]).optimize(TIME_LIMIT, is_cancelled)
+        plan, _ = request(graph, mesh, cluster, {}, training, known[name]).optimize(
+            TIME_LIMIT, is_cancelled
+        )
         return measure(name, plan, cluster)
 
     return map_on_cores(attempt, list(known))

@@ -43,7 +43,10 @@ def entries(plan: Plan) -> Iterator[dict[str, Any]]:
         kind = graph._core.kind(value)
         if kind != "result":
             entry: dict[str, Any] = {kind: name, "spec": str(core.spec(value))}
-            optional = {"keys": keys[value] != [name] and keys[value], "trains": value in graph._trainable}
+            optional = {
+                "keys": keys[value] != [name] and keys[value],
+                "trains": value in graph._trainable,
+            }
             optional |= {"kept": value in kept, "meets": meetings.get(value)}
             yield entry | {key: given for key, given in optional.items() if given}
         elif value in first_outputs:

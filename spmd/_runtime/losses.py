@@ -63,16 +63,17 @@ def cross_entropy(local: Local, scores: int, is_soft: int, reduction: int) -> St
     elif scores == PROBABILITIES:
         x = lib.log(lib.where(target != 0, x, 1.0))
 
-    terms = {
-        "score": lib.where(label, x, 0.0) if is_one_hot else target * lib.where(target != 0, x, 0.0)
-    }
+    if is_one_hot:
+        terms = {"score": xp.sum(lib.where(label, x, 0.0), axes)}
+    else:
+        terms = {"score": xp.sum(target * lib.where(target != 0, x, 0.0), axes)}
     if scores == LOGITS:
-        terms["exp"] = lib.exp(x)
+        terms["exp"] = xp.sum(lib.exp(x), axes)
     if is_soft or is_weighted:
-        terms["target"] = target
+        terms["target"] = xp.sum(target, axes)
     if is_weighted and not is_soft:
-        terms["counts"] = weight * label
-    stacked = lib.stack([xp.sum(term, axes) for term in terms.values()])
+        terms["counts"] = xp.sum(weight * label, axes)
+    stacked = lib.stack(list(terms.values()))
     sums = dict(zip(terms, (yield stacked) if is_cut else stacked, strict=True))
 
     loss = -sums["score"]

@@ -49,8 +49,14 @@ def parse_json(path: Pathlike, text: str) -> Any:
         return json.loads(text, object_pairs_hook=unique)
     except json.JSONDecodeError as error:
         cause = f"it is not JSON ({error.msg}, line {error.lineno})"
-        if text.lstrip().startswith("{") and (error.pos >= len(text.rstrip()) or "\n" not in text[error.pos :].strip()):
-            cause = cause if "Extra" in error.msg or text.count("{") == text.count("}") else "it is cut off"
+        if text.lstrip().startswith("{") and (
+            error.pos >= len(text.rstrip()) or "\n" not in text[error.pos :].strip()
+        ):
+            cause = (
+                cause
+                if "Extra" in error.msg or text.count("{") == text.count("}")
+                else "it is cut off"
+            )
         cause = cause if text.strip() else "it is empty"
     except RecursionError:
         cause = "it is nested too deeply"

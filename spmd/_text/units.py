@@ -18,7 +18,10 @@ _BYTES = {"b": 1.0} | {
 _UNITS = {
     "bytes": ("80GB", _BYTES),
     "bytes a second": ("450 GB/s", {f"{unit}/s": size for unit, size in _BYTES.items()}),
-    "seconds": ("4 us", {"s": 1.0, "ms": 1e-3, "us": 1e-6, "\u00b5s": 1e-6, "\u03bcs": 1e-6, "ns": 1e-9}),
+    "seconds": (
+        "4 us",
+        {"s": 1.0, "ms": 1e-3, "us": 1e-6, "\u00b5s": 1e-6, "\u03bcs": 1e-6, "ns": 1e-9},
+    ),
     "FLOP/s": (
         "989 TFLOP/s",
         {p + s: 1000.0**n for p, n in {"": 0, **_PREFIXES}.items() for s in ("flop/s", "flops")},
@@ -47,7 +50,9 @@ def quantity(name: str, value: object, kind: str, least: float) -> float:
     elif isinstance(value, numbers.Real) and not isinstance(value, bool):
         number = math.inf if abs(value) > 1e300 else float(value)
     else:
-        raise TypeError(f'{name} must be a number or text such as "{example}", got {type(value).__name__}.')
+        raise TypeError(
+            f'{name} must be a number or text such as "{example}", got {type(value).__name__}.'
+        )
     if not (0 < number < 1e24 or (number == 0 and kind == "seconds")):
         raise ShardingError(f"{name} must be a positive, finite number of {kind}, got {value!r}.")
     if number < least:

@@ -12,11 +12,27 @@ from spmd._modes.static import trace
 from spmd._text.names import unknown
 from spmd.models import _catalog, _gpt2
 from spmd.models._config import (
-    MOST_LAYERS, AttentionConfig, Config, ExpertsConfig, LayerConfig, MambaConfig, MLPConfig, check_size,
+    MOST_LAYERS,
+    AttentionConfig,
+    Config,
+    ExpertsConfig,
+    LayerConfig,
+    MambaConfig,
+    MLPConfig,
+    check_size,
 )
 from spmd.models._hybrid import Hybrid
 
-__all__ = ["AttentionConfig", "Config", "ExpertsConfig", "MLPConfig", "MambaConfig", "hybrid", "load", "names"]
+__all__ = [
+    "AttentionConfig",
+    "Config",
+    "ExpertsConfig",
+    "MLPConfig",
+    "MambaConfig",
+    "hybrid",
+    "load",
+    "names",
+]
 
 
 def names() -> list[str]:
@@ -44,7 +60,13 @@ def load(name: str, batch: int = 8, seq: int | None = None) -> Graph:
         raise unknown("built-in model", name, names())
     if known == "gpt2":
         config = _gpt2.Config()
-        graph = _traced(_gpt2.GPT2(config), known, batch, config.positions if seq is None else seq, config.positions)
+        graph = _traced(
+            _gpt2.GPT2(config),
+            known,
+            batch,
+            config.positions if seq is None else seq,
+            config.positions,
+        )
         graph._default_pins = dict(_gpt2.MEGATRON_PINS)
         return graph
     graph = hybrid(*_catalog.HYBRIDS[known], batch=batch, seq=8192 if seq is None else seq)
@@ -53,7 +75,10 @@ def load(name: str, batch: int = 8, seq: int | None = None) -> Graph:
 
 
 def hybrid(
-    pattern: str | Sequence[LayerConfig], config: Config | Mapping[str, Any] | None = None, batch: int = 8, seq: int = 1024
+    pattern: str | Sequence[LayerConfig],
+    config: Config | Mapping[str, Any] | None = None,
+    batch: int = 8,
+    seq: int = 1024,
 ) -> Graph:
     """A model like `load`'s, with a layer for each symbol: M Mamba, * attention, - MLP, E experts.
 

@@ -36,9 +36,14 @@ class _Settings:
                     raise TypeError(f"{name} must be a number, got {type(value).__name__}.")
                 if not 0 < float(value) < 1e12:
                     raise ShardingError(f"{name} must be positive and finite, got {value}.")
-        for part, whole in (("num_key_value_heads", "num_attention_heads"), ("n_groups", "mamba_num_heads")):
+        for part, whole in (
+            ("num_key_value_heads", "num_attention_heads"),
+            ("n_groups", "mamba_num_heads"),
+        ):
             if (getattr(self, whole, None) or 0) % (getattr(self, part, None) or 1):
-                raise ShardingError(f"{whole}, {getattr(self, whole)}, must be a multiple of {part}, {getattr(self, part)}.")
+                raise ShardingError(
+                    f"{whole}, {getattr(self, whole)}, must be a multiple of {part}, {getattr(self, part)}."
+                )
         if getattr(self, "num_experts_per_tok", 0) > getattr(self, "num_local_experts", 0):
             raise ShardingError("num_experts_per_tok must not exceed num_local_experts.")
         if getattr(self, "hidden_act", "silu") not in ("silu", "relu2"):
@@ -120,12 +125,16 @@ class Config(_Settings):
         if DistTensorSpec([], dtype=self.dtype).dtype not in ("bf16", "f16", "f32", "f64"):
             raise ShardingError(f'a model\'s dtype is bf16, f16, f32 or f64, got "{self.dtype}".')
         if self.block not in ("", "*-", "*E", "M-", "ME"):
-            raise ShardingError(f'a block is "*" or "M" followed by "-" or "E", got "{self.block}".')
+            raise ShardingError(
+                f'a block is "*" or "M" followed by "-" or "E", got "{self.block}".'
+            )
 
     def layers(self, pattern: str) -> list[LayerConfig]:
         """A new config for each symbol, to change and pass to `hybrid` in place of the pattern."""
         if not isinstance(pattern, str):
-            raise TypeError(f'a pattern must be a str such as "M*-E", got {type(pattern).__name__}.')
+            raise TypeError(
+                f'a pattern must be a str such as "M*-E", got {type(pattern).__name__}.'
+            )
         symbols = "".join(pattern.split())
         check_size("the number of layers", len(symbols), MOST_LAYERS)
         base = dataclasses.asdict(self)
@@ -137,7 +146,10 @@ class Config(_Settings):
                 "M (Mamba), * (attention), - (MLP) or E (experts)."
             )
         kinds = [_KINDS[symbol] for symbol in symbols]
-        return [kind(**{f.name: base[f.name] for f in dataclasses.fields(kind) if f.name in base}) for kind in kinds]
+        return [
+            kind(**{f.name: base[f.name] for f in dataclasses.fields(kind) if f.name in base})
+            for kind in kinds
+        ]
 
 
 def symbol_of(layer: object) -> str:

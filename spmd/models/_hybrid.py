@@ -13,7 +13,12 @@ from spmd.models import _mixers
 from spmd.models._config import AttentionConfig, Config, LayerConfig, symbol_of
 from spmd.models._loss import next_token_loss
 
-_MIXERS: dict[str, Any] = {"M": _mixers.Mamba, "*": _mixers.Attention, "-": _mixers.MLP, "E": _mixers.Experts}
+_MIXERS: dict[str, Any] = {
+    "M": _mixers.Mamba,
+    "*": _mixers.Attention,
+    "-": _mixers.MLP,
+    "E": _mixers.Experts,
+}
 # The names of each symbol's norm and mixer, in a block of two.
 _PAIRED = {
     "M": ("input_layernorm", "mamba"),
@@ -26,7 +31,9 @@ _ROW_PARALLEL = {"M": "out_proj.weight", "*": "o_proj.weight", "-": "down_proj.w
 
 class Block(nn.Module):
     def __init__(self, layers: Sequence[LayerConfig], base: Config) -> None:
-        self.parts = [_PAIRED[symbol_of(layer)] if base.block else ("norm", "mixer") for layer in layers]
+        self.parts = [
+            _PAIRED[symbol_of(layer)] if base.block else ("norm", "mixer") for layer in layers
+        ]
         for (norm, mixer), layer in zip(self.parts, layers, strict=True):
             setattr(self, mixer, _MIXERS[symbol_of(layer)](layer, base))
             setattr(self, norm, nn.RMSNorm(base.hidden_size, base.rms_norm_eps, base.dtype))
@@ -41,13 +48,19 @@ class Decoder(nn.Module):
     def __init__(self, layers: Sequence[LayerConfig], base: Config) -> None:
         size, symbols = len(base.block) or 1, "".join(map(symbol_of, layers))
         if base.block and symbols != base.block * (len(symbols) // size):
-            raise ShardingError(f'the pattern "{symbols}" is not a repeat of the block "{base.block}".')
+            raise ShardingError(
+                f'the pattern "{symbols}" is not a repeat of the block "{base.block}".'
+            )
         self.base = base
         self.ends = ("embed_tokens", "norm") if base.block else ("embeddings", "norm_f")
-        self.head_dims = sorted({c.head_dim for c in layers if isinstance(c, AttentionConfig) and base.rope_theta})
+        self.head_dims = sorted(
+            {c.head_dim for c in layers if isinstance(c, AttentionConfig) and base.rope_theta}
+        )
         for odd in (width for width in self.head_dims if width % 2):
             raise ShardingError(f"a rotary embedding needs an even head_dim, got {odd}.")
-        setattr(self, self.ends[0], nn.Embedding(base.vocab_size, base.hidden_size, dtype=base.dtype))
+        setattr(
+            self, self.ends[0], nn.Embedding(base.vocab_size, base.hidden_size, dtype=base.dtype)
+        )
         self.layers = [Block(layers[i : i + size], base) for i in range(0, len(layers), size)]
         setattr(self, self.ends[1], nn.RMSNorm(base.hidden_size, base.rms_norm_eps, base.dtype))
 
@@ -78,11 +91,18 @@ class Hybrid(nn.Module):
 
     def mixers(self) -> Iterator[tuple[str, LayerConfig]]:
         """Each layer's config, with the path of its mixer."""
-        paths = (f"model.layers.{i}.{m}" for i, block in enumerate(self.model.layers) for _, m in block.parts)
+        paths = (
+            f"model.layers.{i}.{m}"
+            for i, block in enumerate(self.model.layers)
+            for _, m in block.parts
+        )
         return zip(paths, self.configs, strict=True)
 
     def megatron_pins(self) -> dict[str, tuple[str | None, ...]]:
-        pins: dict[str, tuple[str | None, ...]] = {"input_ids": ("dp", None), "lm_head.weight": ("tp", None)}
+        pins: dict[str, tuple[str | None, ...]] = {
+            "input_ids": ("dp", None),
+            "lm_head.weight": ("tp", None),
+        }
         pins[f"model.{self.model.ends[0]}.weight"] = "tp", None
         for symbol in dict.fromkeys(map(symbol_of, self.configs)):
             if symbol == "E":

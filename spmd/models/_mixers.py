@@ -19,7 +19,9 @@ def _linear(inputs: int, outputs: int, base: Config) -> nn.Linear:
 class Attention(nn.Module):
     def __init__(self, config: AttentionConfig, base: Config) -> None:
         self.head_dim = config.head_dim
-        width, shared = (config.head_dim * n for n in (config.num_attention_heads, config.num_key_value_heads))
+        width, shared = (
+            config.head_dim * n for n in (config.num_attention_heads, config.num_key_value_heads)
+        )
         self.q_proj = _linear(base.hidden_size, width, base)
         self.k_proj = _linear(base.hidden_size, shared, base)
         self.v_proj = _linear(base.hidden_size, shared, base)
@@ -43,7 +45,9 @@ def _rotated(x: Any, cos: Any, signed_sin: Any) -> Any:
 class MLP(nn.Module):
     def __init__(self, config: MLPConfig, base: Config) -> None:
         is_gated = config.hidden_act == "silu"
-        self.gate_proj = _linear(base.hidden_size, config.intermediate_size, base) if is_gated else None
+        self.gate_proj = (
+            _linear(base.hidden_size, config.intermediate_size, base) if is_gated else None
+        )
         self.up_proj = _linear(base.hidden_size, config.intermediate_size, base)
         self.down_proj = _linear(config.intermediate_size, base.hidden_size, base)
 
@@ -66,7 +70,9 @@ class _ExpertBank(nn.Module):
         self.down_proj = nn.Parameter([count, base.hidden_size, inner], base.dtype)
 
     def forward(self, x: Any) -> Any:
-        inner = ops.einsum("gech,efh->gecf", x, self.gate_up_proj if self.is_gated else self.up_proj)
+        inner = ops.einsum(
+            "gech,efh->gecf", x, self.gate_up_proj if self.is_gated else self.up_proj
+        )
         if self.is_gated:
             gate, up = ops.split(inner, 2, axis=-1)
             inner = ops.silu(gate) * up
@@ -96,7 +102,9 @@ class Experts(nn.Module):
 
         wants = (chosen == np.arange(count)[:, None]).astype("i64")  # [groups, experts, requests]
         place = (ops.call("cumsum", wants, -1, kernel=np.cumsum) * wants).sum(1, keepdims=True) - 1
-        served = ops.call("aten.argsort", 1 - wants, stable=True, kernel=_kernels.argsort)[..., :capacity]
+        served = ops.call("aten.argsort", 1 - wants, stable=True, kernel=_kernels.argsort)[
+            ..., :capacity
+        ]
         token = ops.call("floor_divide", served, picks, kernel=np.floor_divide)
         results = self.experts(_take(x[:, None], token[..., None], 2))
 
@@ -108,7 +116,10 @@ class Experts(nn.Module):
 
 class _Convolution(nn.Module):
     def __init__(self, channels: int, window: int, dtype: str) -> None:
-        self.weight, self.bias = nn.Parameter([channels, 1, window], dtype), nn.Parameter([channels], dtype)
+        self.weight, self.bias = (
+            nn.Parameter([channels, 1, window], dtype),
+            nn.Parameter([channels], dtype),
+        )
 
     def forward(self, x: Any) -> Any:
         channels, _, window = self.weight.shape
@@ -119,7 +130,11 @@ class _Convolution(nn.Module):
 
 class _GroupedNorm(nn.Module):
     def __init__(self, width: int, groups: int, base: Config) -> None:
-        self.weight, self.groups, self.eps = nn.Parameter([width], base.dtype), groups, base.rms_norm_eps
+        self.weight, self.groups, self.eps = (
+            nn.Parameter([width], base.dtype),
+            groups,
+            base.rms_norm_eps,
+        )
 
     def forward(self, x: Any) -> Any:
         grouped = ops.rms_norm(x.reshape(*x.shape[:2], self.groups, -1), eps=self.eps)
@@ -131,7 +146,10 @@ class Mamba(nn.Module):
 
     def __init__(self, config: MambaConfig, base: Config) -> None:
         self.config, heads = config, config.mamba_num_heads
-        self.inner, self.state = heads * config.mamba_head_dim, config.n_groups * config.ssm_state_size
+        self.inner, self.state = (
+            heads * config.mamba_head_dim,
+            config.n_groups * config.ssm_state_size,
+        )
         self.dt_bias, self.A_log, self.D = (nn.Parameter([heads], base.dtype) for _ in range(3))
         self.conv1d = _Convolution(self.inner + 2 * self.state, config.conv_kernel, base.dtype)
         self.in_proj = _linear(base.hidden_size, 2 * self.inner + 2 * self.state + heads, base)
@@ -140,10 +158,17 @@ class Mamba(nn.Module):
 
     def forward(self, x: Any, _: Any) -> Any:
         rows, heads = x.shape[:2], self.config.mamba_num_heads
-        gate, mixed, dt = ops.split(self.in_proj(x), [self.inner, self.inner + 2 * self.state, heads], -1)
+        gate, mixed, dt = ops.split(
+            self.in_proj(x), [self.inner, self.inner + 2 * self.state, heads], -1
+        )
         x, b, c = ops.split(ops.silu(self.conv1d(mixed)), [self.inner, self.state, self.state], -1)
-        x, (b, c) = x.reshape(*rows, heads, -1), (m.reshape(*rows, self.config.n_groups, -1) for m in (b, c))
+        x, (b, c) = (
+            x.reshape(*rows, heads, -1),
+            (m.reshape(*rows, self.config.n_groups, -1) for m in (b, c)),
+        )
         dt = ops.call("softplus", dt + self.dt_bias, kernel=_kernels.softplus)
-        y = ops.call("selective_scan", x, dt, -ops.exp(self.A_log), b, c, kernel=_kernels.selective_scan)
+        y = ops.call(
+            "selective_scan", x, dt, -ops.exp(self.A_log), b, c, kernel=_kernels.selective_scan
+        )
         y = (y + x * self.D[:, None]).reshape(*rows, -1)
         return self.out_proj(self.norm(y * ops.silu(gate)))

@@ -1,8 +1,11 @@
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import operator
+import os
+import re
 import warnings
 import weakref
 from collections.abc import Mapping, Sequence
@@ -16,6 +19,7 @@ from torch.utils import _pytree as pytree
 from spmd._core import DistTensorSpec, ShardingError, Value, contains_spmd_rule, get_spmd_rule
 from spmd._graph import Graph
 from spmd._tree import child_path, leaves, positional_names, signature_of
+from spmd.torch import _example
 from spmd.torch._aten import aten, fallback_call, op_name, rule_call
 
 _NO_DATA = DistTensorSpec([0], dtype="f32")  # For a result that an op leaves out.
@@ -113,6 +117,9 @@ class _Importer:
             (args, kwargs),
         )
         self.graph, self.module, self.arguments = Graph(), module, arguments
+        self.graph._name = type(module).__name__
+        with contextlib.suppress(TypeError):
+            self.graph._example = _example.encode((args, kwargs))
         self.values: dict[torch.fx.Node, Any] = {}
         settings = {k: v for k, v in arguments.items() if not isinstance(v, torch.Tensor)}
         self.origin = self.graph._origin = Origin(
@@ -185,7 +192,9 @@ class _Importer:
         if contains_spmd_rule(op) and isinstance(node.target, torch._ops.OpOverload):
             specs = [_NO_DATA if result is None else _spec(result) for result in results]
             try:
-                made = self.graph._add_node(name, op, rule_call(node.target, args, kwargs), specs)
+                made = self.graph._add_node(
+                    name, op, rule_call(node.target, args, kwargs), specs, _line(node)
+                )
                 return pytree.tree_unflatten(made, structure)
             except (ShardingError, TypeError) as error:
                 if get_spmd_rule(op)._is_custom:
@@ -194,7 +203,7 @@ class _Importer:
 
         specs = [_spec(result) for result in results if result is not None]
         call = fallback_call(node.target, args, kwargs)
-        supply = iter(self.graph._add_fallback(name, op, call, specs))
+        supply = iter(self.graph._add_fallback(name, op, call, specs, _line(node)))
         return pytree.tree_unflatten(
             [None if r is None else next(supply) for r in results], structure
         )
@@ -219,6 +228,17 @@ class _Importer:
 
 def _spec(tensor: torch.Tensor) -> DistTensorSpec:
     return DistTensorSpec([int(size) for size in tensor.shape], dtype=tensor.dtype)
+
+
+def _line(node: torch.fx.Node) -> str | None:
+    """The innermost line outside PyTorch that made the node."""
+    frames = re.findall(r'File "(.*?)", line (\d+)', node.meta.get("stack_trace") or "")
+    own = [
+        (path, line)
+        for path, line in frames
+        if not path.startswith(os.path.dirname(torch.__file__))
+    ]
+    return f"{os.path.basename(own[-1][0])}:{own[-1][1]}" if own else None
 
 
 def _check_static(node: torch.fx.Node, name: str, results: Sequence[Any]) -> None:

@@ -1,14 +1,10 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
-import itertools
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
@@ -16,15 +12,14 @@ from torch.utils import _pytree as pytree
 from spmd._core import DistTensorSpec, ShardingError, Value
 from spmd._plan.plan import Plan
 from spmd._runtime.shards import Block
-from spmd.torch._capture import capture, modes_of, named_arguments, state_of
+from spmd.torch._binding import bind
+from spmd.torch._capture import modes_of, named_arguments, state_of
 from spmd.torch._exchange import Groups, follow, route
 from spmd.torch._executor import Execution
 from spmd.torch._match import match_tensors
 from spmd.torch._placements import in_mesh_order, spec_of_dtensor
 from spmd.torch._program import Program
 from spmd.torch._wrapper import Wrapper
-
-_ROUNDS = itertools.count()
 
 
 class _Step(torch.autograd.Function):  # type: ignore[misc]
@@ -245,57 +240,6 @@ def _recomputed(module: torch.nn.Module, path: str, name: str) -> torch.Tensor:
     )
 
 
-def _check(module: torch.nn.Module, plan: Plan, device_mesh: Any) -> Plan:
-    """Returns the plan, on this module's own graph."""
-    graph, origin = plan.graph, plan.graph._origin
-    if origin is None:
-        raise ShardingError("parallelize needs a plan for a graph from spmd.torch.capture.")
-    mesh, names = plan.mesh, device_mesh.mesh_dim_names
-    ranks = device_mesh.mesh.flatten().tolist()
-    same_names = names is None or list(names) == mesh.dim_names
-    if list(device_mesh.shape) != mesh.shape or not same_names or ranks != mesh.process_ids:
-        raise ShardingError(
-            f"parallelize: the plan is for mesh {mesh}, but the device mesh has the axes {names}, "
-            f"the shape {list(device_mesh.shape)} and the ranks {ranks[:16]}."
-        )
-    state = state_of(module)
-    match_tensors("parallelize", "parameter", graph._sources["parameter"], state)
-    if origin.module() is not module or origin.modes != modes_of(module):
-        device = next((t.device for t in state.values()), torch.device("cpu"))
-        args, kwargs = pytree.tree_map_only(
-            torch.Tensor,
-            lambda t: torch.zeros_like(t, device=device).requires_grad_(t.requires_grad),
-            origin.example,
-        )
-        graph = capture(module, args, kwargs)
-        try:
-            plan = plan._on(graph)
-        except ShardingError as error:
-            raise ShardingError(f"parallelize: {error}") from None
-    if any(constant.is_meta for constant in graph._constants.values()):
-        raise ShardingError(
-            "parallelize: the module holds a tensor on the meta device that is neither a "
-            "parameter nor a buffer."
-        )
-    return plan
-
-
-def _agree(ranks: Sequence[int], problem: str | None, fingerprint: str) -> int:
-    """Shares each rank's verdict through the store, which is no collective, and returns a seed."""
-    store, key = dist.distributed_c10d._get_default_store(), f"spmd/{next(_ROUNDS)}"
-    store.set(f"{key}/{dist.get_rank()}", json.dumps([problem, fingerprint, torch.initial_seed()]))
-    verdicts = {rank: json.loads(store.get(f"{key}/{rank}")) for rank in ranks}
-    if problem is not None:
-        raise ShardingError(problem)
-    for rank, (theirs, _, _) in verdicts.items():
-        if theirs is not None:
-            raise ShardingError(f"on rank {rank}: {theirs}")
-    for rank, (_, theirs, _) in verdicts.items():
-        if theirs != fingerprint:
-            raise ShardingError(f"parallelize: rank {rank} has another plan than this rank.")
-    return int(verdicts[ranks[0]][2])
-
-
 def parallelize(module: torch.nn.Module, plan: Plan, device_mesh: Any) -> torch.nn.Module:
     """A module that runs `plan` on torch.distributed. All ranks call it, with the same weights.
 
@@ -309,12 +253,5 @@ def parallelize(module: torch.nn.Module, plan: Plan, device_mesh: Any) -> torch.
         raise TypeError(
             f"parallelize takes a torch.nn.Module, a Plan and a DeviceMesh, got {kinds}."
         )
-    problem = None
-    try:
-        plan = _check(module, plan, device_mesh)
-    except ShardingError as error:
-        problem = str(error)
-    summary = repr([(name, plan[name]) for name in plan] + plan.collectives)
-    fingerprint = hashlib.sha256(summary.encode()).hexdigest()
-    seed = _agree(device_mesh.mesh.flatten().tolist(), problem, fingerprint)
+    plan, seed = bind(module, plan, device_mesh)
     return ParallelModule(module, plan, device_mesh, seed)

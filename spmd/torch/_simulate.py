@@ -7,7 +7,6 @@ import torch
 from torch.utils import _pytree as pytree
 
 from spmd._core import ShardingError, Value
-from spmd._graph import Graph
 from spmd._plan.plan import Plan
 from spmd._runtime import shards
 from spmd._runtime.execute import run_plan
@@ -19,15 +18,15 @@ from spmd.torch._match import match_tensors
 _XP = TorchArrays()
 
 
-def _recaptured(plan: Plan, module: torch.nn.Module, args: Any, kwargs: Any) -> Graph:
+def _recaptured(plan: Plan, module: torch.nn.Module, args: Any, kwargs: Any) -> Plan:
     """Another module, or the same in another mode, may do other things with the same weights."""
     graph = capture(module, args, kwargs)
-    if difference := graph._core.first_difference(plan.graph._core):
+    try:
+        return plan._on(graph)
+    except ShardingError as error:
         raise ShardingError(
-            f"simulate: the plan was made for another graph: {difference} "
-            "Capture this module, in this mode and with these arguments, and propagate again."
-        )
-    return graph
+            f"simulate: {error} Capture this module, in this mode and with these arguments, and plan again."
+        ) from None
 
 
 def simulate(module: torch.nn.Module, plan: Plan, /, *args: Any, **kwargs: Any) -> Any:
@@ -41,7 +40,7 @@ def simulate(module: torch.nn.Module, plan: Plan, /, *args: Any, **kwargs: Any) 
         kinds = f"{type(module).__name__} and {type(plan).__name__}"
         raise TypeError(f"simulate takes a torch.nn.Module and a Plan, got {kinds}.")
     graph, origin = plan.graph, plan.graph._origin
-    if origin is None:
+    if origin is None and graph._example is None:
         raise ShardingError("simulate needs a plan for a graph from spmd.torch.capture.")
 
     arguments, state = named_arguments(signature_of(module.forward), args, kwargs), state_of(module)
@@ -50,12 +49,13 @@ def simulate(module: torch.nn.Module, plan: Plan, /, *args: Any, **kwargs: Any) 
     sources = match_tensors("simulate", "input", graph._sources["input"], inputs)
     sources |= match_tensors("simulate", "parameter", graph._sources["parameter"], state)
     if (
-        origin.module() is not module
+        origin is None
+        or origin.module() is not module
         or (origin.modes, origin.settings) != (modes_of(module), settings)
         or any(constant.is_meta for constant in graph._constants.values())
     ):
-        graph = _recaptured(plan, module, args, kwargs)
-        origin = graph._origin
+        plan = _recaptured(plan, module, args, kwargs)
+        graph, origin = plan.graph, plan.graph._origin
     sources |= graph._constants
     for value, tensor in sources.items():
         if tensor.is_meta:

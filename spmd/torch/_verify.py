@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from spmd import _core
+from spmd._core import ShardingError
 from spmd._plan.plan import Plan
 
 _TOLERANCE = 2e-4
@@ -56,6 +59,7 @@ class Comparison:
     observed: dict[str, int]  # Bytes by "phase kind".
     planned: dict[str, int]
     calls: int
+    is_even: bool  # Uneven shards are padded, or leave some ranks less to send.
 
     @property
     def values_agree(self) -> bool:
@@ -65,21 +69,54 @@ class Comparison:
     @property
     def traffic_agrees(self) -> bool:
         """Each collective's bytes are rounded up, so merged ones may come to a few less."""
+        if not self.is_even:
+            return self.observed.keys() == self.planned.keys() and all(
+                0.5 <= (sent + 1) / (self.planned[key] + 1) <= 2
+                for key, sent in self.observed.items()
+            )
         return self.observed.keys() == self.planned.keys() and all(
             0 <= self.planned[key] - sent <= self.planned[key] // 1000 + self.calls
             for key, sent in self.observed.items()
         )
 
 
+def loss_of(result: Any) -> Any:
+    loss = (
+        result["loss"]
+        if isinstance(result, Mapping) and "loss" in result
+        else pytree.tree_leaves(result)[0]
+    )
+    if loss.numel() != 1:
+        raise ShardingError(
+            f"the model must return a loss of one number, got shape {list(loss.shape)}."
+        )
+    return loss
+
+
+def _moves_even_shards(plan: Plan) -> bool:
+    moves = [
+        step
+        for step in (*plan._core.forward(), *plan._core.backward())
+        if step[0] in ("move", "regather")
+    ]
+    specs = [spec for move in moves for step in _core.steps(*move[3:5]) for spec in step[2:]]
+    first, last = plan.mesh.process_ids[0], plan.mesh.process_ids[-1]
+    return all(spec.local_shape(first) == spec.local_shape(last) for spec in specs)
+
+
 def compare_step(
-    reference: torch.nn.Module, parallel: torch.nn.Module, plan: Plan, inputs: Mapping[str, Any]
+    reference: torch.nn.Module,
+    parallel: torch.nn.Module,
+    plan: Plan,
+    inputs: Mapping[str, Any],
+    args: Sequence[Any] = (),
 ) -> Comparison:
     """Runs forward and backward on both modules, on every rank. The gradients stay in them."""
-    expected = reference(**inputs).loss
+    expected = loss_of(reference(*args, **inputs))
     expected.backward()
     phases = {"forward": Traffic(), "backward": Traffic()}
     with phases["forward"]:
-        loss = parallel(**inputs).loss
+        loss = loss_of(parallel(*args, **inputs))
     with phases["backward"]:
         loss.backward()
 
@@ -108,4 +145,5 @@ def compare_step(
         observed={key: max(s.get(key, 0) for s in everyone) for s in everyone for key in s},
         planned=dict(planned),
         calls=sum(traffic.calls for traffic in phases.values()),
+        is_even=_moves_even_shards(plan),
     )

@@ -1,20 +1,9 @@
-import json
-
 import pytest
 
 from spmd._cli.main import main
 
 PROPAGATE = ["propagate", "gpt2", "--mesh", "dp=2, tp=4", "--seq", "16"]
 PINS = "input_ids=[dp,_]\n*.mlp.c_proj.weight=[tp,_]\n"
-
-
-@pytest.fixture
-def as_json(capsys):
-    def run(*argv):
-        assert main([*argv, "--json"]) == 0
-        return json.loads(capsys.readouterr().out)
-
-    return run
 
 
 def test_infer_takes_specs_lists_and_attrs(as_json):
@@ -86,12 +75,3 @@ def test_bad_input_exits_with_2_and_a_message(capsys, argv, message):
     assert main(argv) == 2
     out, err = capsys.readouterr()
     assert out == "" and message in err
-
-
-def test_verify_trains_a_step_on_local_processes(as_json):
-    pytest.importorskip("transformers")
-
-    result = as_json("verify", "gpt2", "--mesh", "tp=2")
-
-    assert result["passed"] and result["reduced_to"]["layers"] == 2
-    assert result["observed"] == result["planned"] != {}

@@ -5,6 +5,7 @@ import pytest
 
 import spmd
 from spmd._modes import numpy_kernels as kernels
+from spmd.models._kernels import selective_scan
 
 RNG = np.random.default_rng(0)
 
@@ -202,6 +203,11 @@ CASES = [
     ("expand_as", lambda x, y: np.broadcast_to(x, y.shape), [f(1, 3), f(2, 4, 3)]),
     ("concat", np.concatenate, [[f(4, 3), f(8, 3)], 0]),
     ("stack", np.stack, [[f(4, 3), f(4, 3)], 1]),
+    (
+        "selective_scan",
+        selective_scan,
+        [f(2, 3, 4, 2), f(2, 3, 4), f(4), f(2, 3, 2, 2), f(2, 3, 2, 2)],
+    ),
     ("split", kernels.split, [f(12, 3), [4, -1], 0]),
     ("split_with_num", kernels.split, [f(3, 12), 2, 1]),
     ("unbind", lambda x, axis: list(x), [f(2, 3), 0]),

@@ -5,6 +5,7 @@ import functools
 import itertools
 import random
 import traceback
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, distribute_ten
 import spmd
 from spmd._runtime.shards import Block
 from spmd.torch._verify import Traffic, compare_step
-from support import architectures
+from support import architectures, memory
 from support.layouts import random_layout, random_pins
 
 BATCH = {"input_ids": "[dp, _]"}
@@ -69,8 +70,24 @@ def recipe(kind, name, model, graph, mesh):
 
 def prepare(name, kind, shape, is_even=False):
     (model, inputs, graph), (mesh, device_mesh) = captured(name, is_even), meshes(*shape)
-    plan = spmd.propagate(graph, mesh, recipe(kind, name, model, graph, mesh), training=True)
+    if kind in ("fastest", "leanest"):
+        plan = optimized(graph, mesh, kind)
+    else:
+        plan = spmd.propagate(graph, mesh, recipe(kind, name, model, graph, mesh), training=True)
     return copy.deepcopy(model), spmd.torch.parallelize(model, plan, device_mesh), plan, inputs
+
+
+def optimized(graph, mesh, tightness):
+    """Free links make the planner cut even a tiny model."""
+    links = {
+        f"{place}_node_{kind}": v
+        for place in ("intra", "inter")
+        for kind, v in (("latency", 0), ("bandwidth", 1e11))
+    }
+    cluster = spmd.Cluster.load("cpu").replace(**links)
+    with pytest.raises(spmd.NoPlanFitsError) as refusal:
+        spmd.optimize(graph, mesh, cluster, memory="1 B")
+    return refusal.value.plan if tightness == "leanest" else spmd.optimize(graph, mesh, cluster)
 
 
 def whole_state(model):
@@ -123,6 +140,36 @@ def a_checkpoint_loads_under_another_plan(name, folder):
 
     torch.testing.assert_close(plain.state_dict(), reference.state_dict())
     torch.testing.assert_close(parallel(**inputs).loss.full_tensor(), reference(**inputs).loss)
+
+
+def a_stored_plan_recomputes_dropout_as_it_was_drawn(folder):
+    (_, inputs, _), (mesh, device_mesh) = captured("gpt2"), meshes(2, 2)
+    model, path = (
+        architectures.build("gpt2")[0].train(),
+        Path(folder, f"plan{dist.get_rank()}.json"),
+    )
+    plan = spmd.propagate(
+        spmd.torch.capture(model, (), inputs), mesh, BATCH | ROW_PARALLEL["gpt2"], training=True
+    )
+    plan.save(path)
+    path.write_text(
+        path.read_text().replace('"recomputed": []', '"recomputed": ["transformer.h.0"]')
+    )
+    replaying, gradients = spmd.load_plan(path), []
+
+    for each in (plan, replaying):
+        parallel = spmd.torch.parallelize(model, each, device_mesh)
+        parallel(**inputs).loss.backward()
+        gradients.append([p.grad.to_local() for p in parallel.parameters()])
+
+    assert len(replaying.collectives) > len(plan.collectives)
+    torch.testing.assert_close(*gradients)
+
+
+def predicted_memory_is_within_15_percent(name, shape, _):
+    results = memory.predicted_and_measured(name, shape, ("data", "tight", "least"))
+
+    assert all(abs(ours / real - 1) < 0.15 for ours, real in results.values()), results
 
 
 class Frozen(torch.nn.Module):
@@ -208,21 +255,24 @@ def shards_are_those_of_dtensor(_):
 
 CHECKS = {}
 for name in ROW_PARALLEL:
-    kinds = ["data", "tensor", "sequence", "vocabulary", "fsdp", "random"] + ["expert"] * (
-        name == "mixtral"
-    )
+    kinds = ["data", "tensor", "sequence", "vocabulary", "fsdp", "random", "fastest", "leanest"] + [
+        "expert"
+    ] * (name == "mixtral")
     for kind, shape in itertools.product(kinds, [(2, 2), (1, 4)]):
-        if shape == (2, 2) or kind not in ("data", "fsdp"):
+        if shape == (2, 2) or kind not in ("data", "fsdp", "fastest"):
             CHECKS[f"{name}-{kind}-{shape[0]}x{shape[1]}"] = functools.partial(
                 trains_like_one_process, name, kind, shape
             )
 for name, kind in itertools.product(
-    ["llama", "gpt2"], ["data", "tensor", "sequence", "vocabulary", "fsdp"]
+    ["llama", "gpt2"], ["data", "tensor", "sequence", "vocabulary", "fsdp", "leanest"]
 ):
     CHECKS[f"traffic-{name}-{kind}"] = functools.partial(sends_what_the_plan_says, name, kind)
 for name in ("gpt2", "llama"):
     CHECKS[f"checkpoint-{name}"] = functools.partial(a_checkpoint_loads_under_another_plan, name)
+for name, shape in (("llama", (4, 128)), ("gpt2", (4, 32))):
+    CHECKS[f"memory-{name}"] = functools.partial(predicted_memory_is_within_15_percent, name, shape)
 for check in (
+    a_stored_plan_recomputes_dropout_as_it_was_drawn,
     gradients_stop_where_they_do_in_one_process,
     misuse_is_refused_on_every_rank_before_any_collective,
     shards_are_those_of_dtensor,

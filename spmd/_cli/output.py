@@ -1,0 +1,46 @@
+"""What the commands that end in a plan share."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from typing import Any
+
+from spmd._core import ShardingError
+from spmd._plan.plan import Plan
+from spmd._report import facts, page, terminal
+from spmd._text import files
+
+
+def add_arguments(parser: argparse.ArgumentParser, saves: bool) -> None:
+    if saves:
+        parser.add_argument("--out", metavar="FILE", help="write the plan as JSON")
+    parser.add_argument("--html", metavar="FILE", help="write a report as one HTML page")
+    parser.add_argument("--all", action="store_true", help="list every weight and collective")
+
+
+def check(args: argparse.Namespace) -> None:
+    """Refuses, before any work, a path that cannot be written or that would replace another file."""
+    given = [getattr(args, name, None) for name in ("model", "plan", "shardings", "cluster")]
+    taken = [os.path.expanduser(path) for path in given if path]
+    taken = [os.path.join(path, "config.json") if os.path.isdir(path) else path for path in taken]
+    taken = [os.path.realpath(path) for path in taken if os.path.isfile(path)]
+    for flag in ("out", "html"):
+        if (path := getattr(args, flag, None)) is not None:
+            files.check_writable(path)
+            if os.path.realpath(os.path.expanduser(path)) in taken:
+                raise ShardingError(
+                    f"--{flag} {path} would replace a file that this command also uses."
+                )
+            taken.append(os.path.realpath(os.path.expanduser(path)))
+
+
+def finish(args: argparse.Namespace, plan: Plan) -> tuple[Any, Any]:
+    with_recipes = plan.gap is not None
+    result = facts.summary(plan, with_recipes), terminal.summary(plan, with_recipes, args.all)
+    report = page.render(plan) if args.html else ""
+    if getattr(args, "out", None):
+        plan.save(args.out)
+    if args.html:
+        files.write_text(args.html, report)
+    return result

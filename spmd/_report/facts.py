@@ -1,0 +1,135 @@
+"""A plan as plain data: what `--json` prints, and what the terminal and the page show."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from typing import Any
+
+from spmd import _core
+from spmd._core import Collective, ProcessMesh
+from spmd._plan.plan import Plan
+from spmd._text.names import layer_of
+
+
+def mesh(mesh: ProcessMesh) -> dict[str, int]:
+    return dict(zip(mesh.dim_names, mesh.shape, strict=True))
+
+
+def collective(collective: Collective) -> dict[str, Any]:
+    fields = ("kind", "axes", "bytes", "op", "phase", "node", "reason")
+    return {name: getattr(collective, name) for name in fields}
+
+
+def collectives(plan: Plan) -> list[dict[str, Any]]:
+    seconds = _core.collective_seconds(plan._core, plan.cluster._native())
+    lines = {
+        node.name: line for node, line in zip(plan.graph.nodes, plan.graph._lines, strict=True)
+    }
+    pairs = zip(plan.collectives, seconds, strict=True)
+    return [collective(c) | {"seconds": time, "line": lines[c.node or ""]} for c, time in pairs]
+
+
+def summary(plan: Plan, with_recipes: bool) -> dict[str, Any]:
+    return {
+        "model": plan.graph._name,
+        "mesh": mesh(plan.mesh),
+        "cluster": plan.cluster.name,
+        "training": plan.training,
+        "time": plan.time,
+        "time_parts": plan.time_parts,
+        "gap": None if plan.gap == math.inf else plan.gap,
+        "memory": plan.memory,
+        "memory_limit": round(plan.cluster.memory),
+        "memory_parts": plan.memory_parts,
+        "recomputed": plan.recomputed,
+        "fallbacks": plan.fallbacks,
+        "recipes": [recipe._asdict() for recipe in plan.recipes] if with_recipes else [],
+        "meshes": [candidate._asdict() for candidate in plan.meshes],
+        "pins": plan.pins,
+        **{
+            title: {name: str(spec) for name, spec in getattr(plan, title).items()}
+            for title in ("inputs", "parameters", "outputs")
+        },
+        "collectives": collectives(plan),
+    }
+
+
+def title(plan: Plan) -> str:
+    mode = "training" if plan.training else "inference"
+    return f"{plan.graph._name}, {mode} on {plan.mesh.size} x {plan.cluster.name}, mesh {plan.mesh}"
+
+
+def uses(plan: Plan) -> dict[str, tuple[str, str]]:
+    """For each parameter, by its first name: the layout that its first user takes, and what it gives."""
+    nodes, names = plan.graph._core.nodes(), plan.graph._core.value_names()
+    found: dict[str, tuple[str, str]] = {}
+    for step in (step for step in plan._core.forward() if step[0] == "run"):
+        for value, spec in zip(nodes[step[1]][2], step[4].inputs, strict=True):
+            if plan.graph._core.kind(value) == "parameter":
+                found.setdefault(names[value], (str(spec.layout), str(step[4].outputs[0].layout)))
+    return found
+
+
+def by_layer(plan: Plan) -> dict[str, list[float]]:
+    """Compute and communication seconds, and bytes of model state and of saved activations."""
+    totals: dict[str, list[float]] = defaultdict(lambda: [0.0] * 4)
+    outside = "before the layers" if any(layer_of(n.name) for n in plan.graph.nodes) else "all ops"
+    for node, costs in zip(plan.graph.nodes, plan._estimate[3], strict=True):
+        layer = layer_of(node.name)
+        outside = "after the layers" if layer else outside
+        totals[layer or outside] = [
+            a + b for a, b in zip(totals[layer or outside], costs, strict=True)
+        ]
+    return totals
+
+
+def by_kind(plan: Plan) -> dict[str, list[float]]:
+    """Compute seconds by op, and communication seconds by collective, the largest first."""
+    totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+    for node, costs in zip(plan.graph.nodes, plan._estimate[3], strict=True):
+        totals[node.op.removeprefix("aten.")][0] += costs[0]
+    for c in collectives(plan):
+        totals[f"{c['kind']} over {','.join(c['axes'])}"][1] += c["seconds"]
+    return {
+        kind: parts
+        for kind, parts in sorted(totals.items(), key=lambda t: -sum(t[1]))
+        if any(parts)
+    }
+
+
+def difference(a: Plan, b: Plan) -> dict[str, Any]:
+    """What differs, as pairs. A tensor that one plan lacks has None there."""
+
+    def settings(plan: Plan) -> dict[str, Any]:
+        named = {"model": plan.graph._name, "mesh": str(plan.mesh), "training": plan.training}
+        cluster = {f"cluster {key}": value for key, value in vars(plan.cluster).items()}
+        return named | cluster | {f"pin {key}": layout for key, layout in plan.pins.items()}
+
+    def tensors(plan: Plan) -> dict[str, str]:
+        kept = set((plan._core.training() or ([], []))[1])
+        return {
+            name: f"{plan._core.spec(i)}{', kept gathered' * (i in kept)}"
+            for i, name in enumerate(plan)
+        }
+
+    def traffic(plan: Plan) -> dict[str, list[int]]:
+        totals: dict[str, list[int]] = defaultdict(lambda: [0, 0])
+        for c in plan.collectives:
+            total = totals[f"{c.phase} {c.kind} over {','.join(c.axes)}"]
+            total[:] = total[0] + 1, total[1] + (c.bytes or 0)
+        return dict(totals)
+
+    def changes(first: dict[str, Any], second: dict[str, Any]) -> dict[str, list[Any]]:
+        pairs = {key: [first.get(key), second.get(key)] for key in first | second}
+        return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+
+    return {
+        "equal": a == b,
+        "time": [a.time, b.time],
+        "memory": [a.memory, b.memory],
+        "recomputed": [a.recomputed, b.recomputed],
+        "settings": changes(settings(a), settings(b)),
+        "tensors": changes(tensors(a), tensors(b)),
+        "collectives": changes(traffic(a), traffic(b)),
+    }

@@ -1,0 +1,207 @@
+"""Plans for the terminal. Text is never read as markup, since names come from models and files."""
+
+from __future__ import annotations
+
+import math
+import re
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from spmd._plan.plan import Plan
+from spmd._plan.search import Alternative
+from spmd._report import facts
+from spmd._text.names import fold
+from spmd._text.units import format_bytes, format_seconds
+
+_MOST_WEIGHTS, _MOST_COLLECTIVES, _MOST_MESHES, _MOST_CHANGES = 10, 3, 4, 20
+
+
+def printable(text: str) -> str:
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def line(text: str, style: str = "") -> Text:
+    return Text(printable(text), style, overflow="fold")
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[str]], indent: int = 0) -> RenderableType:
+    grid = Table(box=None, pad_edge=False, show_header=bool(header), header_style="bold")
+    for index in range(len(header or rows[0])):
+        grid.add_column(
+            line(header[index]) if header else "", overflow="fold", style="" if index else "cyan"
+        )
+    for row in rows:
+        grid.add_row(*map(line, row))
+    return Padding.indent(grid, indent)
+
+
+def show(content: RenderableType) -> None:
+    """With colour and wrapping on a terminal, and plain anywhere else."""
+    if isinstance(content, str):
+        print(printable(content))
+    elif sys.stdout.isatty():
+        Console().print(content)
+    else:
+        console = Console(width=100_000, color_system=None, force_terminal=False)
+        for segments in console.render_lines(content, pad=False):
+            print("".join(segment.text for segment in segments).rstrip())
+
+
+def _parts(parts: dict[str, Any], format_one: Any) -> str:
+    return ", ".join(f"{name} {format_one(size)}" for name, size in parts.items() if size)
+
+
+def _blocks(names: Sequence[str]) -> str:
+    folded = ", ".join(name for name, _, _ in fold((name, 0) for name in names))
+    return f"{len(names)} of the blocks: {folded}" if names else "nothing"
+
+
+def _alternatives(plan: Plan, heading: str, others: Sequence[Alternative]) -> RenderableType:
+    rows = []
+    for other in others:
+        ratio = f"{other.time / plan.time:.2f}x" if plan.time else ""
+        if other.fits:
+            rows.append([other.name, format_seconds(other.time), ratio, format_bytes(other.memory)])
+        else:
+            rows.append([other.name, "does not fit", "", f"{format_bytes(other.memory)} at least"])
+    return table([heading, "Step time", "", "Memory"], rows)
+
+
+def _weights(plan: Plan, shows_all: bool) -> Iterator[RenderableType]:
+    folded = fold((name, (plan[name], *use)) for name, use in facts.uses(plan).items())
+    largest = sorted(folded, key=lambda row: -row[2] * math.prod(row[1][0].shape))
+    shown = {name for name, _, _ in (largest if shows_all else largest[:_MOST_WEIGHTS])}
+    rows = [
+        [name, str(spec), used, made] for name, (spec, used, made), _ in folded if name in shown
+    ]
+    if rows:
+        yield table(["Weight", "Stored as", "Used as", "Result"], rows)
+    if len(rows) < len(folded):
+        yield line(f"and {len(folded) - len(rows)} smaller ones; --all lists them", "dim")
+
+
+def _collectives(plan: Plan, shows_all: bool) -> Iterator[RenderableType]:
+    all_of_them = facts.collectives(plan)
+    total = format_bytes(sum(c["bytes"] for c in all_of_them))
+    heading = f"Collectives: {len(all_of_them)}, sending {total} a device"
+    if shows_all:
+        keyed = (
+            (c["node"], (f"{c['phase']} {c['kind']} over {','.join(c['axes'])}", c["bytes"]))
+            for c in all_of_them
+        )
+        rows = [
+            [f"{count} x {kind}", format_bytes(size), node]
+            for node, (kind, size), count in fold(keyed)
+        ]
+        yield table([heading, "Each", "At"], rows)
+        return
+    groups = defaultdict(list)
+    for c in all_of_them:
+        groups[f"{c['kind']} over {','.join(c['axes'])}"].append((c["seconds"], c["bytes"]))
+    totals = sorted(
+        ((sum(t for t, _ in g), sum(b for _, b in g), len(g), k) for k, g in groups.items()),
+        reverse=True,
+    )
+    rows = [
+        [f"{count} x {kind}", format_bytes(size), format_seconds(time)]
+        for time, size, count, kind in totals
+    ]
+    if len(rows) > _MOST_COLLECTIVES + 1:
+        time, size, count = (
+            sum(total[i] for total in totals[_MOST_COLLECTIVES:]) for i in range(3)
+        )  # type: ignore[misc]
+        rows[_MOST_COLLECTIVES:] = [[f"{count} others", format_bytes(size), format_seconds(time)]]
+    yield table([heading, "Bytes" if rows else "", "Time" if rows else ""], rows)
+
+
+def summary(plan: Plan, with_recipes: bool, shows_all: bool) -> RenderableType:
+    gap = "" if plan.gap is None else f"; within {plan.gap:.2%} of the best"
+    rows = [
+        ["Inputs", ", ".join(f"{name} {spec}" for name, spec in plan.inputs.items())],
+        [
+            "Step time",
+            f"{format_seconds(plan.time)}: {_parts(plan.time_parts, format_seconds)}{gap}",
+        ],
+        [
+            "Memory",
+            f"{format_bytes(plan.memory)} of {format_bytes(plan.cluster.memory)}: {_parts(plan.memory_parts, format_bytes)}",
+        ],
+    ]
+    rows += [["Recomputes", _blocks(plan.recomputed)]] * (plan.training and plan.gap is not None)
+    ops = Counter(node.op for node in plan.graph.nodes if node.name in set(plan.fallbacks))
+    rows += [["Fallbacks", "none"]] * (not ops)
+    parts: list[RenderableType] = [line(facts.title(plan), "bold"), table([], rows)]
+    if with_recipes:
+        parts += ["", _alternatives(plan, "Recipe", plan.recipes)]
+    if plan.meshes:
+        parts += [
+            "",
+            _alternatives(plan, "Mesh", plan.meshes[: None if shows_all else _MOST_MESHES]),
+        ]
+    parts += ["", *_weights(plan, shows_all), "", *_collectives(plan, shows_all)]
+    # Warnings come last, where they stay on the screen.
+    if not plan.fits:
+        parts += ["", line("WARNING: this plan needs more memory than a device has.", "bold red")]
+    if ops:
+        listed = ", ".join(f"{count} x {op}" for op, count in ops.items())
+        warning = f"WARNING: fallbacks. These ops have no rule, so every device runs them whole: {listed}. spmd.register_rule adds one."
+        parts += ["", line(warning, "bold white on red")]
+    return Group(*parts)
+
+
+def difference(
+    data: dict[str, Any], names: Sequence[str], sources: set[str], shows_all: bool
+) -> RenderableType:
+    if data["equal"]:
+        return "The plans are equal."
+
+    def change(pair: Sequence[float], format_one: Any) -> list[str]:
+        return [
+            format_one(pair[0]),
+            format_one(pair[1]) + (f" ({pair[1] / pair[0] - 1:+.2%})" if pair[0] else ""),
+        ]
+
+    def text(value: Any) -> str:
+        return "none" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
+
+    rows = [
+        ["Step time", *change(data["time"], format_seconds)],
+        ["Memory", *change(data["memory"], format_bytes)],
+    ]
+    if data["recomputed"][0] != data["recomputed"][1]:
+        rows.append(["Recomputes", *map(_blocks, data["recomputed"])])
+    rows += [[key, *map(text, pair)] for key, pair in data["settings"].items()]
+    parts: list[RenderableType] = [table(["", *names], rows)]
+
+    changed = sorted(data["tensors"].items(), key=lambda item: item[0] not in sources)
+    tensors = [
+        [name, *pair] for name, pair, _ in fold((n, tuple(map(text, p))) for n, p in changed)
+    ]
+    if tensors:
+        parts += [
+            "",
+            table(
+                [f"Tensors that differ: {len(changed)}", *names],
+                tensors[: None if shows_all else _MOST_CHANGES],
+            ),
+        ]
+    if len(tensors) > _MOST_CHANGES and not shows_all:
+        parts.append(line(f"and {len(tensors) - _MOST_CHANGES} more rows; --all lists them", "dim"))
+    traffic = [
+        [
+            kind,
+            *(
+                f"{total[0]}, sending {format_bytes(total[1])}" if total else "none"
+                for total in pair
+            ),
+        ]
+        for kind, pair in data["collectives"].items()
+    ]
+    return Group(*parts, *(["", table(["Collectives", *names], traffic)] if traffic else []))

@@ -1,0 +1,203 @@
+import math
+import os
+import re
+import signal
+import threading
+import time
+
+import pytest
+
+import spmd
+
+MESH = spmd.make_mesh(dp=8, tp=8)
+LLAMA = spmd.models.load("llama3-8b", batch=16)
+
+
+def crossing_bytes(plan, axis):
+    return sum(c.bytes for c in plan.collectives if axis in c.axes and ".weight" not in c.reason)
+
+
+@pytest.mark.parametrize("memory", ["80GB", "30GB", "12GB", "7GB"])
+def test_llama_is_within_one_percent_of_its_bound_and_no_recipe_beats_it(memory):
+    plan = spmd.optimize(LLAMA, MESH, memory=memory)
+
+    assert plan.memory <= float(memory[:-2]) * 1e9 and 0 <= plan.gap <= 0.01
+    assert len(plan.recipes) == 4
+    assert all(r.time * (1 + plan.gap) >= plan.time * (1 - 1e-9) for r in plan.recipes if r.fits)
+
+
+def test_no_propagated_plan_beats_it_either():
+    plan, megatron = spmd.optimize(LLAMA, MESH), spmd.propagate(LLAMA, MESH, training=True)
+
+    assert megatron.fits and megatron.gap is None and plan.time < megatron.time
+
+
+def test_a_small_model_with_ample_memory_is_data_parallel():
+    plan = spmd.optimize(spmd.models.load("gpt2", batch=64), spmd.make_mesh(dp=8))
+
+    assert not any("@" in str(spec) for spec in plan.parameters)
+    assert str(plan["logits"].layout) == "[dp, _, _]" and not plan.recomputed
+    assert {c.kind for c in plan.collectives} == {"all_reduce"}
+
+
+def test_tight_memory_shards_the_weights_and_then_recomputes_some_blocks():
+    graph = spmd.models.load("llama3-8b", batch=64)
+
+    sharded, tighter = (spmd.optimize(graph, MESH, memory=size) for size in ("65GB", "35GB"))
+
+    assert all("@" in str(spec) for spec in sharded.parameters if math.prod(spec.shape) > 1e7)
+    assert not sharded.recomputed and 0 < len(tighter.recomputed) < 32
+    assert any(c.reason.startswith("recomputing") for c in tighter.collectives)
+
+
+@pytest.mark.parametrize(("outer", "inner"), [("dp", "tp"), ("tp", "dp")])
+def test_activations_move_inside_a_node_whatever_the_axes_are_called(outer, inner):
+    plan = spmd.optimize(
+        spmd.models.load("llama3-70b", 16, 4096), spmd.make_mesh(**{outer: 8, inner: 8})
+    )
+
+    assert crossing_bytes(plan, outer) < 0.05 * crossing_bytes(plan, inner)
+
+
+def test_experts_are_reached_by_all_to_all():
+    config = spmd.models.Config(hidden_size=4096, intermediate_size=14336)
+
+    plan = spmd.optimize(spmd.models.hybrid("*E", config, batch=8, seq=4096), spmd.make_mesh(ep=8))
+
+    assert str(plan["model.layers.1.mixer.experts.down_proj"].layout) == "[ep, _, _]"
+    assert [
+        c.phase for c in plan.collectives if c.kind == "all_to_all" and ".layers.1." in c.node
+    ] == ["forward"] * 2 + ["backward"] * 2
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f32"])
+@pytest.mark.parametrize(("layout", "share"), [("[_, _]", 1), ("[x, _]", 8)])
+def test_model_state_is_16_bytes_a_parameter_over_the_ranks_that_share_it(dtype, layout, share):
+    mesh = spmd.make_mesh(x=8)
+    graph = spmd.trace(spmd.nn.Linear(512, 512, False, dtype), mesh.spec(f"{dtype}[8, 512]"))
+
+    parts = spmd.propagate(graph, mesh, {"weight": layout}, training=True).memory_parts
+
+    assert parts["parameters"] + parts["gradients"] + parts["optimizer"] == 16 * 512 * 512 / share
+
+
+def test_time_is_a_roofline_plus_latency_and_bandwidth():
+    mesh = spmd.make_mesh(x=2, y=8)
+    graph = spmd.trace(lambda a, b: a @ b, *[mesh.spec("bf16[8192, 8192]")] * 2)
+    size = 2 * 8192**2
+
+    inside, between = (
+        spmd.propagate(graph, mesh, {"a": f"[_, {axis}]", "b": f"[{axis}, _]", "output": "[_, _]"})
+        for axis in "yx"
+    )
+
+    assert inside.time_parts == pytest.approx(
+        {"compute": 2 * 8192**3 / 8 / 989e12, "communication": 3 * 4e-6 + 2 * size * 7 / 8 / 450e9}
+    )
+    assert between.time_parts["communication"] == pytest.approx(8e-6 + size / 50e9)
+
+
+def test_replicated_work_is_not_charged_an_all_reduce():
+    mesh = spmd.make_mesh(x=4)
+    graph = spmd.trace(lambda x, w: spmd.ops.tanh(x @ w).sum(), *[mesh.spec("f32[8, 8]")] * 2)
+
+    plan = spmd.optimize(graph, mesh)
+
+    assert plan.collectives == [] and plan.gap < 1e-9
+
+
+def test_pins_are_honoured_and_the_answer_is_deterministic():
+    pins = {
+        "*.q_proj.weight": "[_, (tp,dp)]",
+        "model.layers.3.add": "[_, dp, _]",
+        "input_ids": "[tp, _]",
+    }
+
+    first, second = (spmd.optimize(LLAMA, MESH, memory="20GB", pins=pins) for _ in range(2))
+
+    assert first == second
+    assert [
+        str(first[key.replace("*", "model.layers.9.self_attn")].layout) for key in pins
+    ] == list(pins.values())
+
+
+def test_when_nothing_fits_it_gives_a_least_memory_that_does():
+    with pytest.raises(
+        spmd.NoPlanFitsError, match=r"no plan fits 1 GB.*optimizer 1.51 GB"
+    ) as refusal:
+        spmd.optimize(LLAMA, MESH, memory="1GB")
+
+    least = int(re.search(r"\((\d+) bytes\)", str(refusal.value))[1])
+    assert spmd.optimize(LLAMA, MESH, memory=least).memory <= least == refusal.value.plan.memory
+
+
+def test_inference_keeps_no_gradients_and_shards_a_model_that_is_too_large():
+    plan = spmd.optimize(
+        spmd.models.load("llama3-70b", 8, 512), spmd.make_mesh(tp=8), training=False
+    )
+
+    assert plan.fits and plan.memory_parts["gradients"] == plan.memory_parts["optimizer"] == 0
+    assert {c.phase for c in plan.collectives} == {"forward"}
+
+
+def test_given_a_device_count_it_ranks_the_meshes():
+    plan = spmd.optimize(spmd.models.load("llama3-8b", batch=4), 16)
+
+    times = [mesh.time for mesh in plan.meshes]
+    assert len(times) == 4 and times == sorted(times) and times[0] == plan.time
+    assert plan.meshes[0].name == str(plan.mesh) and plan.mesh.size == 16
+
+
+def test_a_time_limit_of_zero_still_gives_a_plan_that_fits():
+    hurried, patient = (spmd.optimize(LLAMA, MESH, memory="10GB", time_limit=t) for t in (0, 60))
+
+    assert hurried.fits and hurried.time / (1 + hurried.gap) <= patient.time
+
+
+@pytest.mark.parametrize("mesh", [spmd.make_mesh(a=2, b=4, c=8), 720])
+def test_ctrl_c_interrupts_it(mesh):
+    graph = spmd.models.load("mixtral-8x7b", batch=720)
+    timer = threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT])
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    timer.start()
+    try:
+        with pytest.raises(KeyboardInterrupt) as interrupt:
+            spmd.optimize(graph, mesh, memory="20GB")
+            time.sleep(5)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+    assert "optimize" in [frame.name for frame in interrupt.traceback]
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"memory": 80}, spmd.ShardingError, "give its unit"),
+        ({"memory": "80 XB"}, spmd.ShardingError, 'such as "80GB"'),
+        ({"memory": -1}, spmd.ShardingError, "positive"),
+        ({"cluster": "h10"}, spmd.ShardingError, 'Did you mean "h100"'),
+        ({"mesh": 0}, spmd.ShardingError, "number of devices"),
+        ({"mesh": "dp=8"}, TypeError, "must be a ProcessMesh"),
+        (
+            {"mesh": spmd.make_mesh(**dict.fromkeys("abcdefgh", 2))},
+            spmd.ShardingError,
+            "fewer mesh axes",
+        ),
+        (
+            {"pins": {"lm_head.wieght": "[tp, _]"}},
+            spmd.ShardingError,
+            'Did you mean "lm_head.weight"',
+        ),
+        ({"time_limit": math.nan}, spmd.ShardingError, "time_limit"),
+        (
+            {"graph": spmd.trace(spmd.ops.relu, MESH.spec("f32[?, 4]"))},
+            spmd.ShardingError,
+            "need every size",
+        ),
+    ],
+)
+def test_bad_requests_are_refused(change, error, message):
+    with pytest.raises(error, match=message):
+        spmd.optimize(**{"graph": LLAMA, "mesh": MESH, **change})

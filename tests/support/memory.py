@@ -1,0 +1,134 @@
+"""Measures the tensor bytes that are alive on this rank, and compares them with a plan's.
+
+python tests/support/memory.py prints the table in docs/figures.md.
+"""
+
+import gc
+import weakref
+
+import torch
+import transformers as hf
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import spmd
+from spmd.torch._launch import launch
+
+DECODER = {
+    "hidden_size": 256,
+    "intermediate_size": 704,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+}
+MODELS = {
+    "llama": lambda: hf.LlamaForCausalLM(
+        hf.LlamaConfig(vocab_size=2048, num_key_value_heads=2, **DECODER)
+    ),
+    "gpt2": lambda: hf.GPT2LMHeadModel(
+        hf.GPT2Config(vocab_size=4096, n_embd=256, n_layer=3, n_head=4, n_positions=256)
+    ),
+    "bert": lambda: hf.BertForMaskedLM(hf.BertConfig(vocab_size=2048, **DECODER)),
+}
+MEGATRON = {
+    "llama": {
+        "*.o_proj.weight": "[_, tp]",
+        "*.down_proj.weight": "[_, tp]",
+        "lm_head.weight": "[tp, _]",
+    },
+    "gpt2": {"*.c_proj.weight": "[tp, _]"},
+    "bert": {"*.output.dense.weight": "[_, tp]"},
+}
+
+
+class LiveBytes(TorchDispatchMode):
+    def __init__(self, tensors):
+        super().__init__()
+        self.storages, self.peak = {}, 0
+        self.watch(tensors)
+
+    def watch(self, tensors):
+        for tensor in pytree.tree_leaves(tensors):
+            tensor = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta:
+                storage = tensor.untyped_storage()
+                self.storages[id(storage)] = weakref.ref(storage)
+        self.storages = {key: ref for key, ref in self.storages.items() if ref() is not None}
+        alive = (ref() for ref in self.storages.values())
+        self.peak = max(
+            self.peak, sum(storage.nbytes() for storage in alive if storage is not None)
+        )
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        result = op(*args, **(kwargs or {}))
+        self.watch(result)
+        return result
+
+
+def make_plan(name, graph, kind):
+    mesh = spmd.make_mesh(dp=2, tp=2)
+    if kind in ("data", "tensor"):
+        pins = (
+            {"input_ids": "[(dp,tp), _]"}
+            if kind == "data"
+            else {"input_ids": "[dp, _]", **MEGATRON[name]}
+        )
+        return spmd.propagate(graph, mesh, pins, training=True, cluster="cpu")
+    ample = spmd.optimize(graph, mesh, "cpu")
+    try:
+        spmd.optimize(graph, mesh, "cpu", memory="1 kB")
+    except spmd.NoPlanFitsError as error:
+        least = error.plan.memory
+    share = {"ample": 1, "tight": 0.4, "least": 0.02}[kind]
+    return spmd.optimize(graph, mesh, "cpu", memory=least + share * (ample.memory - least))
+
+
+def predicted_and_measured(name, shape, kinds):
+    """The peak of a second step with Adam, when the optimizer's state exists."""
+    hf.logging.set_verbosity_error()
+    torch.manual_seed(0)
+    model, ids = MODELS[name]().eval(), torch.randint(2048, shape)
+    inputs = {"input_ids": ids, "labels": ids} | ({} if name == "bert" else {"use_cache": False})
+    graph = spmd.torch.capture(model, (), inputs)
+    device_mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    results = {}
+    for kind in kinds:
+        plan = make_plan(name, graph, kind)
+        parallel = spmd.torch.parallelize(model, plan, device_mesh)
+        optimizer = torch.optim.Adam(parallel.parameters())
+
+        def step(parallel=parallel, optimizer=optimizer):
+            parallel(**inputs).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        step()
+        gc.collect()
+        with LiveBytes([list(parallel.parameters()), list(optimizer.state.values())]) as live:
+            step()
+        results[kind] = plan.memory, live.peak
+    return results
+
+
+def _table():
+    kinds = ("data", "tensor", "ample", "tight", "least")
+    return {
+        (n, shape): predicted_and_measured(n, shape, kinds)
+        for n in MODELS
+        for shape in ((4, 32), (8, 256))
+    }
+
+
+if __name__ == "__main__":
+    for case, results in launch(4, _table)[0].items():
+        print(
+            case,
+            *(
+                f"{kind} {ours / real:.2f} ({real / 1e6:.0f} MB)"
+                for kind, (ours, real) in results.items()
+            ),
+            sep=" | ",
+        )
