@@ -1,62 +1,51 @@
-"""Times rule calls from Python beside Paddle's, in one process.
-
-    pip install paddlepaddle==3.3.1
-    python benchmarks/rule_calls.py [--ops core|all] [--shared DIR]
+"""Rule calls from Python beside Paddle's, in one process.
 
 The calls are the recorded ones to which Paddle gives a sound, flat and even answer. Both engines
-get the same arguments, built beforehand, and take turns; each one's best round counts.
+get the same arguments, built beforehand, and take turns; each one's best round counts. For calls
+never seen before, every size above 1 is multiplied by a number that is used only once.
 """
 
 from __future__ import annotations
 
-import argparse
 import json
 import runpy
-import sys
-import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
-ROUNDS, REPEATS = 7, 20
-Prepared = list[tuple[Callable[..., Any], tuple[Any, ...]]]
+from timing import SHARED, Calls, Row, compared, seconds_per_call
+
+ROUNDS, REPEATS = 9, 20
 
 
-def seconds_per_call(calls: Prepared) -> float:
-    start = time.process_time()
-    for _ in range(REPEATS):
-        for method, args in calls:
-            method(*args)
-    return (time.process_time() - start) / (REPEATS * len(calls))
+def _scaled(value: Any, factor: int) -> Any:
+    if isinstance(value, list):
+        return [_scaled(item, factor) for item in value]
+    if isinstance(value, dict):
+        scale = lambda sizes: [n * factor if n > 1 else n for n in sizes]  # noqa: E731
+        return {key: scale(v) if key == "shape" else _scaled(v, factor) for key, v in value.items()}
+    return value
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description="Times rule calls beside Paddle's.")
-    parser.add_argument("--ops", choices=("core", "all"), default="core")
-    parser.add_argument("--shared", type=Path, default=Path(__file__).parents[2] / "shared")
-    args = parser.parse_args()
-    folder = args.shared / "paddle"
-    if not folder.is_dir():
-        sys.exit(f"The recorded calls are not in {folder}; pass --shared.")
+def measure() -> Iterator[Row]:
+    replay = runpy.run_path(str(SHARED / "paddle/replay.py"))
+    lines = (SHARED / "paddle/calls.jsonl").read_text().splitlines()
+    plain = [call for call in map(json.loads, lines) if replay["is_plain"](call)]
+    core = [call for call in plain if call["op"] in replay["CORE_OPS"]]
+    engines = [replay["load_engine"](name) for name in ("paddle", "spmd")]
 
-    replay = runpy.run_path(str(folder / "replay.py"))
-    calls = [
-        call
-        for call in map(json.loads, (folder / "calls.jsonl").read_text().splitlines())
-        if replay["is_plain"](call) and (args.ops == "all" or call["op"] in replay["CORE_OPS"])
-    ]
-    prepared: dict[str, Prepared] = {}
-    for name in ("paddle", "spmd"):
-        engine = replay["load_engine"](name)
+    def prepared(engine: Any, calls: list[Any]) -> Calls:
         pairs = (replay["prepare"](engine, call) for call in calls)
-        prepared[name] = [(method, tuple(arguments)) for method, arguments in pairs]
+        return [(method, tuple(arguments)) for method, arguments in pairs]
 
-    rounds = [{n: seconds_per_call(c) for n, c in prepared.items()} for _ in range(ROUNDS)]
-    best = {name: min(each[name] for each in rounds) for name in prepared}
-    result = {f"{name}_us": round(seconds * 1e6, 2) for name, seconds in best.items()}
-    ratio = round(best["paddle"] / best["spmd"], 1)
-    print(json.dumps({"ops": args.ops, "calls": len(calls), **result, "ratio": ratio}))
+    for work, calls in (("matmul, embedding and cross-entropy", core), ("49 ops", plain)):
+        batches = [list(prepared(engine, calls)) * REPEATS for engine in engines]
+        rounds = [[seconds_per_call(batch) for batch in batches] for _ in range(ROUNDS)]
+        yield compared(
+            f"A rule call, repeated: {work}", "Paddle", *map(min, zip(*rounds, strict=True))
+        )
 
-
-if __name__ == "__main__":
-    main()
+    rounds = []
+    for factor in range(2, 2 + 3 * ROUNDS):
+        fresh = [_scaled(call, factor) for call in core]
+        rounds.append([seconds_per_call(prepared(engine, fresh)) for engine in engines])
+    yield compared("A rule call, never seen before", "Paddle", *map(min, zip(*rounds, strict=True)))

@@ -1,7 +1,5 @@
 """Times a training step beside `parallelize_module` with FSDP2, on 2 x 2 gloo processes.
 
-    python benchmarks/training_step.py
-
 Both run a 2-layer Llama with the batch over dp, Megatron's layout over tp, and every weight also
 stored cut over dp. They take turns, and each one's median step, with its optimizer update, counts.
 """
@@ -9,9 +7,9 @@ stored cut over dp. They take turns, and each one's median step, with its optimi
 from __future__ import annotations
 
 import copy
-import json
 import statistics
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -23,8 +21,9 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import spmd
 from spmd.torch._launch import launch
+from timing import Row, compared
 
-BATCH, SEQ, STEPS, WARM_UP = 8, 64, 20, 3
+BATCH, SEQ, STEPS, WARM_UP = 8, 64, 40, 3
 COLUMNS = (
     "self_attn.q_proj",
     "self_attn.k_proj",
@@ -57,7 +56,7 @@ def with_spmd(model: Any, device_mesh: Any, inputs: dict[str, Any]) -> Any:
     return spmd.torch.parallelize(model, plan, device_mesh)
 
 
-def measure() -> dict[str, float]:
+def _on_each_rank() -> dict[str, float]:
     device_mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     torch.manual_seed(0)
     config = transformers.LlamaConfig(
@@ -88,7 +87,8 @@ def measure() -> dict[str, float]:
     return {name: statistics.median(times[WARM_UP:]) for name, times in seconds.items()}
 
 
-if __name__ == "__main__":
-    medians = launch(4, measure)[0]
-    result = {f"{name}_ms": round(1e3 * median, 1) for name, median in medians.items()}
-    print(json.dumps({**result, "ratio": round(medians["fsdp2"] / medians["spmd"], 2)}))
+def measure() -> Iterator[Row]:
+    medians = launch(4, _on_each_rank)[0]
+    yield compared(
+        "A training step", "FSDP2 with tensor parallel", medians["fsdp2"], medians["spmd"]
+    )

@@ -29,23 +29,23 @@ from spmd._core import (
     reshard_steps,
     rule_names,
 )
-from spmd._graph import Graph
-from spmd._interop import spec_of
-from spmd._modes.dynamic import DistTensor, distribute, record
-from spmd._modes.static import trace
-from spmd._plan.cluster import Cluster
-from spmd._plan.optimize import NoPlanFitsError, optimize
-from spmd._plan.plan import Plan, load_plan
-from spmd._plan.propagate import propagate
-from spmd._report.picture import draw
-from spmd._rules.check import RuleReport, check_rule
-from spmd._rules.custom import register_rule
-from spmd._rules.describe import strategies
-
-from . import models, nn, ops
 
 if TYPE_CHECKING:
+    from spmd._graph import Graph
+    from spmd._interop import spec_of
+    from spmd._modes.dynamic import DistTensor, distribute, record
+    from spmd._modes.static import trace
+    from spmd._plan.cluster import Cluster
+    from spmd._plan.optimize import NoPlanFitsError, optimize
+    from spmd._plan.plan import Plan, load_plan
+    from spmd._plan.propagate import propagate
+    from spmd._report.picture import draw
+    from spmd._rules.check import RuleReport, check_rule
+    from spmd._rules.custom import register_rule
+    from spmd._rules.describe import strategies
+
     from . import jax as jax
+    from . import models, nn, ops
     from . import torch as torch
 
 get_phi_spmd_rule = get_spmd_rule
@@ -92,8 +92,36 @@ __all__ = [
     "trace",
 ]
 
+# These load on first use, so that a caller who needs only the rules pays only for the core.
+_HOMES = {
+    "Cluster": "spmd._plan.cluster",
+    "DistTensor": "spmd._modes.dynamic",
+    "Graph": "spmd._graph",
+    "NoPlanFitsError": "spmd._plan.optimize",
+    "Plan": "spmd._plan.plan",
+    "RuleReport": "spmd._rules.check",
+    "check_rule": "spmd._rules.check",
+    "distribute": "spmd._modes.dynamic",
+    "draw": "spmd._report.picture",
+    "load_plan": "spmd._plan.plan",
+    "optimize": "spmd._plan.optimize",
+    "propagate": "spmd._plan.propagate",
+    "record": "spmd._modes.dynamic",
+    "register_rule": "spmd._rules.custom",
+    "spec_of": "spmd._interop",
+    "strategies": "spmd._rules.describe",
+    "trace": "spmd._modes.static",
+}
+
 
 def __getattr__(name: str) -> Any:
-    if name in ("jax", "torch"):
+    if name in ("jax", "models", "nn", "ops", "torch"):
         return importlib.import_module(f"spmd.{name}")
-    raise AttributeError(f"module 'spmd' has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'spmd' has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <initializer_list>
 #include <iterator>
 #include <memory>
@@ -25,12 +26,12 @@ class SmallVector {
   SmallVector(It first, It last) {
     for (; first != last; ++first) emplace_back(*first);
   }
-  SmallVector(const SmallVector& other) { append(other); }
+  SmallVector(const SmallVector& other) { Copy(other); }
   SmallVector(SmallVector&& other) noexcept { Steal(other); }
   SmallVector& operator=(const SmallVector& other) {
     if (this != &other) {
       clear();
-      append(other);
+      Copy(other);
     }
     return *this;
   }
@@ -124,11 +125,26 @@ class SmallVector {
     data_ = inline_data();
     capacity_ = N;
   }
+  // Into an empty vector. A small buffer is copied whole, which takes no loop and no call.
+  void Copy(const SmallVector& other) {
+    if constexpr (std::is_trivially_copyable_v<T>) {
+      if (!on_heap() && !other.on_heap()) {
+        std::memcpy(inline_, other.inline_,
+                    sizeof(inline_) <= 128 ? sizeof(inline_) : other.size_ * sizeof(T));
+        size_ = other.size_;
+        return;
+      }
+    }
+    append(other);
+  }
   void Steal(SmallVector& other) {
     if (other.on_heap()) {
       data_ = std::exchange(other.data_, other.inline_data());
       capacity_ = std::exchange(other.capacity_, N);
       size_ = std::exchange(other.size_, 0);
+    } else if constexpr (std::is_trivially_copyable_v<T>) {
+      Copy(other);
+      other.size_ = 0;
     } else {
       for (T& item : other) new (data_ + size_++) T(std::move(item));
       other.clear();

@@ -2,6 +2,8 @@
 
 #include <bit>
 
+#include "bindings/fast.h"
+
 namespace spmd::python {
 namespace {
 
@@ -14,7 +16,7 @@ enum Tag : int64_t { kNone, kFalse, kTrue, kInt, kFloat, kStr, kList, kDict, kSp
 
 py::tuple Answer::ToPython() const {
   const Layout* next = layouts.begin();
-  const auto attr = [&] { return py::cast(PyDistAttr{mesh, *next++}); };
+  const auto attr = [&] { return Instances<PyDistAttr>::Make(mesh, *next++); };
   const auto list = [](ptrdiff_t length, const auto& item) {
     py::list items(length);
     for (ptrdiff_t i = 0; i < length; ++i) PyList_SET_ITEM(items.ptr(), i, item(i).release().ptr());
@@ -27,17 +29,20 @@ py::tuple Answer::ToPython() const {
     if (nesting[i] == kSingle) return attr();
     return attrs(nesting[i]);
   });
-  return py::make_tuple(std::move(inputs), attrs(layouts.end() - next));
+  py::list outputs = attrs(layouts.end() - next);
+  py::tuple both(2);
+  PyTuple_SET_ITEM(both.ptr(), 0, inputs.release().ptr());
+  PyTuple_SET_ITEM(both.ptr(), 1, outputs.release().ptr());
+  return both;
 }
 
 void CallKey::Add(const PySpec& spec) {
   const Layout& layout = spec.attr.layout;
   AddWord(kSpec | spec.type.rank() << 8 | layout.rank << 16 | layout.cuts.size() << 24 |
           static_cast<int64_t>(spec.type.dtype) << 32 | static_cast<int64_t>(layout.op) << 40 |
-          static_cast<int64_t>(layout.partial.size()) << 48);
+          static_cast<int64_t>(layout.partial.bits()) << 44);
   AddWord(reinterpret_cast<intptr_t>(spec.attr.mesh.get()));
   for (int64_t size : spec.type.shape) AddWord(size);
-  for (int axis : layout.partial) AddWord(axis);
   for (const Cut& cut : layout.cuts) {
     AddWord(cut.dim << 8 | cut.axis);
     AddWord(cut.blocks);
@@ -47,7 +52,9 @@ void CallKey::Add(const PySpec& spec) {
 bool CallKey::Add(py::handle value, int depth) {
   PyObject* object = value.ptr();
   if (depth > kDeepestNesting || words_.size() > kLongestKey) return false;
-  if (PyBool_Check(object) || value.is_none()) {
+  if (const PySpec* spec = AsExactly<PySpec>(value)) {
+    Add(*spec);
+  } else if (PyBool_Check(object) || value.is_none()) {
     AddWord(value.is_none() ? kNone : object == Py_True ? kTrue : kFalse);
   } else if (PyLong_CheckExact(object)) {
     int overflow = 0;
@@ -76,23 +83,31 @@ bool CallKey::Add(py::handle value, int depth) {
     for (const auto& [name, item] : py::reinterpret_borrow<py::dict>(value)) {
       if (!Add(name, depth + 1) || !Add(item, depth + 1)) return false;
     }
-  } else if (const PySpec* spec = As<PySpec>(value)) {
-    Add(*spec);
   } else {
     return false;
   }
   return true;
 }
 
-const Answer* AnswerCache::Find(const CallKey& key) const {
-  const Entry& entry = entries_[SlotOf(key)];
-  return std::ranges::equal(entry.key, key.words()) ? &entry.answer : nullptr;
+std::shared_ptr<const Answer> AnswerCache::Find(const CallKey& key) const {
+  for (size_t slot : {SlotOf(key), SlotOf(key) ^ 1}) {
+    const auto& entry = entries_[slot];
+    if (tags_[slot] == TagOf(key) && entry && std::ranges::equal(entry->key, key.words()))
+      return {entry, &entry->answer};
+  }
+  return nullptr;
 }
 
-void AnswerCache::Store(const CallKey& key, Answer answer) {
-  Entry& entry = entries_[SlotOf(key)];
-  entry.key.assign(key.words().begin(), key.words().end());
-  entry.answer = std::move(answer);
+void AnswerCache::Offer(const CallKey& key, Answer&& answer) {
+  for (size_t slot : {SlotOf(key), SlotOf(key) ^ 1}) {
+    if (tags_[slot] != TagOf(key)) continue;
+    entries_[slot] = std::make_shared<const Entry>(
+        Entry{{key.words().begin(), key.words().end()}, std::move(answer)});
+    return;
+  }
+  tags_[SlotOf(key) ^ (tags_[SlotOf(key)] == 0       ? 0
+                       : tags_[SlotOf(key) ^ 1] == 0 ? 1
+                                                     : ++evictions_ & 1)] = TagOf(key);
 }
 
 }  // namespace spmd::python

@@ -20,6 +20,7 @@ struct Answer {
 // A call's arguments by value, as words. Types count: 1, 1.0 and True differ.
 class CallKey {
  public:
+  CallKey() {}
   void AddWord(int64_t word) {
     words_.push_back(word);
     hash_ = (hash_ ^ word) * 0x9E3779B97F4A7C15 + (hash_ >> 29);
@@ -41,19 +42,24 @@ class CallKey {
 // so the mesh's address in the key cannot come to mean another.
 class AnswerCache {
  public:
-  const Answer* Find(const CallKey& key) const;
-  void Store(const CallKey& key, Answer answer);
+  std::shared_ptr<const Answer> Find(const CallKey& key) const;
+  // Keeps an answer the second time that it is offered, so calls that never recur cost little.
+  void Offer(const CallKey& key, Answer&& answer);
 
  private:
-  static constexpr int kBits = 12;
+  static constexpr int kBits = 13;
   struct Entry {
     std::vector<int64_t> key;
     Answer answer;
   };
 
   static size_t SlotOf(const CallKey& key) { return key.hash() >> (64 - kBits); }
+  static uint16_t TagOf(const CallKey& key) { return static_cast<uint16_t>(key.hash() >> 32) | 1; }
 
-  std::vector<Entry> entries_ = std::vector<Entry>(1 << kBits);
+  // A key has two slots. A tag marks the key last offered to each.
+  std::array<uint16_t, 1 << kBits> tags_ = {};
+  std::array<std::shared_ptr<const Entry>, 1 << kBits> entries_;
+  unsigned evictions_ = 0;
 };
 
 }  // namespace spmd::python

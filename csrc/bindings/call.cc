@@ -45,12 +45,14 @@ void Call::Add(py::handle value, std::string_view keyword) {
   }
 }
 
+void Call::AddKeyword(py::handle name, py::handle value) {
+  const std::string_view keyword = ToText(name, "an attribute's name");
+  if (keyword.empty()) Fail("an attribute's name cannot be empty.");
+  Add(value, keyword);
+}
+
 void Call::AddKeywords(const py::dict& keywords) {
-  for (const auto& [key, value] : keywords) {
-    const std::string_view keyword = ToText(key, "an attribute's name");
-    if (keyword.empty()) Fail("an attribute's name cannot be empty.");
-    Add(value, keyword);
-  }
+  for (const auto& [name, value] : keywords) AddKeyword(name, value);
 }
 
 SpecCall::SpecCall() : Call(&TypeOfSpec) {}

@@ -14,6 +14,7 @@ class Call {
   explicit Call(TypeOf type_of) : type_of_(type_of) {}
 
   void Add(py::handle value, std::string_view keyword = {});
+  void AddKeyword(py::handle name, py::handle value);
   void AddKeywords(const py::dict& keywords);
 
   const Arguments& arguments() const { return arguments_; }

@@ -260,7 +260,7 @@ Factors Named(const Shard& shard, py::handle name) {
   const auto& factors = shard.op().sig.factors;
   Factors named;
   for (int id = 0; id < factors.size(); ++id) {
-    if (factors[id].is_used && factors[id].name == text) named.push_back({id});
+    if (factors[id].is_used && factors[id].name.view() == text) named.push_back({id});
   }
   return named;
 }

@@ -2,6 +2,7 @@
 #include "bindings/inference.h"
 
 #include "bindings/call.h"
+#include "bindings/fast.h"
 #include "layout/reshard.h"
 #include "layout/text.h"
 #include "ops/builtin.h"
@@ -13,14 +14,20 @@ namespace spmd::python {
 namespace {
 
 // Reads `(op, *args, mesh=None, **attrs)`. The strategy is left for the caller to choose.
-PyInference ReadCall(std::string_view function, const py::args& args, py::kwargs& kwargs) {
-  if (args.empty()) Fail<TypeError>(function, "(op, *inputs, **attrs) is missing the op's name.");
-  const RulePtr rule =
-      DefaultRegistry().Get(ToText(PyTuple_GET_ITEM(args.ptr(), 0), "an op's name"));
-  const py::object mesh = kwargs.empty() ? py::none() : kwargs.attr("pop")("mesh", py::none());
+PyInference ReadCall(std::string_view function, const FastArguments& args) {
+  if (args.positional.empty())
+    Fail<TypeError>(function, "(op, *inputs, **attrs) is missing the op's name.");
+  const RulePtr rule = DefaultRegistry().Get(ToText(args.positional[0], "an op's name"));
+  py::handle mesh = Py_None;
   SpecCall call;
-  for (size_t i = 1; i < args.size(); ++i) call.Add(PyTuple_GET_ITEM(args.ptr(), i));
-  call.AddKeywords(kwargs);
+  for (PyObject* value : args.positional.subspan(1)) call.Add(value);
+  for (size_t i = 0; i < args.names.size(); ++i) {
+    if (ToText(args.names[i], "a keyword") == "mesh") {
+      mesh = args.values[i];
+    } else {
+      call.AddKeyword(args.names[i], args.values[i]);
+    }
+  }
 
   PyInference result;
   result.sharded.op = std::make_shared<const Op>(rule, call.arguments());
@@ -33,29 +40,31 @@ PyInference ReadCall(std::string_view function, const py::args& args, py::kwargs
   return result;
 }
 
-PyInference Infer(const py::args& args, py::kwargs kwargs) {
-  PyInference result = ReadCall("infer", args, kwargs);
+py::object Infer(PyObject*, const FastArguments& args) {
+  PyInference result = ReadCall("infer", args);
   SmallVector<const Layout*, 4> inputs;
   for (const Layout& layout : result.given) inputs.push_back(&layout);
   result.sharded.strategy = Cheapest(result.sharded.op->sig, *result.sharded.mesh, {inputs});
-  return result;
+  return Instances<PyInference>::Make(std::move(result));
 }
 
 py::list Inputs(const ShardedOp& sharded) {
   py::list specs;
-  for (int i = 0; i < sharded.op->sig.inputs.size(); ++i) specs.append(PySpec(sharded.input(i)));
+  for (int i = 0; i < sharded.op->sig.inputs.size(); ++i)
+    specs.append(Instances<PySpec>::Make(sharded.input(i)));
   return specs;
 }
 
 py::list Outputs(const ShardedOp& sharded) {
   py::list specs;
-  for (int i = 0; i < sharded.op->sig.outputs.size(); ++i) specs.append(PySpec(sharded.output(i)));
+  for (int i = 0; i < sharded.op->sig.outputs.size(); ++i)
+    specs.append(Instances<PySpec>::Make(sharded.output(i)));
   return specs;
 }
 
 // Each strategy as an inference whose inputs are already in place.
-py::list AllInferences(const py::args& args, py::kwargs kwargs) {
-  PyInference result = ReadCall("strategies", args, kwargs);
+py::object AllInferences(PyObject*, const FastArguments& args) {
+  PyInference result = ReadCall("strategies", args);
   const Signature& sig = result.sharded.op->sig;
   py::list all;
   for (const Strategy& strategy : AllStrategies(sig, *result.sharded.mesh)) {
@@ -155,7 +164,7 @@ py::object KernelOf(const PyInference& self) {
   const KernelChoice& kernel = self.sharded.op->sig.kernel;
   for (const Cut& cut : self.sharded.strategy.factors.cuts) {
     if (kernel.factors.contains(cut.dim) && self.sharded.mesh->size(cut.axis) > 1) {
-      return py::make_tuple(kernel.name, ToList(kernel.options));
+      return py::make_tuple(kernel.name.view(), ToList(kernel.options));
     }
   }
   return py::none();
@@ -183,7 +192,7 @@ py::tuple SignatureOf(const PyInference& self) {
     inputs.append(py::make_tuple(op.InputName(i), FormatFactors(op.sig, op.sig.inputs[i])));
   }
   for (const OperandInfo& output : op.sig.outputs) {
-    outputs.append(py::make_tuple(output.name, FormatFactors(op.sig, output)));
+    outputs.append(py::make_tuple(output.name.view(), FormatFactors(op.sig, output)));
   }
   for (const LinearGroup& group : op.sig.linear_groups) {
     py::list names;
@@ -286,12 +295,12 @@ void BindInference(py::module_& module) {
       .def("__repr__",
            [](const PyInference& self) { return ExplainInference(self.sharded, self.given); });
 
-  module.def("infer", &Infer, R"(The cheapest way to run an op on tensors laid out as given.
+  DefFast<Infer>(module, "infer", R"(The cheapest way to run an op on tensors laid out as given.
 
 infer("matmul", x, w, trans_y=True))");
   module.def("reshard_steps", &ReshardCollectives,
              "The cheapest list of collectives from the spec src to the spec, or layout, dst.");
-  module.def("all_inferences", &AllInferences);
+  DefFast<AllInferences>(module, "all_inferences", "");
   module.def("steps", &Steps);
 }
 

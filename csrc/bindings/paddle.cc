@@ -1,6 +1,7 @@
 // Rules by name, as Paddle's callers use them.
 #include "bindings/answer_cache.h"
 #include "bindings/call.h"
+#include "bindings/fast.h"
 #include "ops/builtin.h"
 #include "rule/precedence.h"
 
@@ -46,10 +47,9 @@ bool TakesOutputs(const Schema& schema) { return !schema.is_custom && schema.Fin
 //   (x, y, [out,] attr, attr)     ([x, y], [[out],] {"attr": value})
 class PaddleCall : public SpecCall {
  public:
-  PaddleCall(const Rule& rule, bool is_backward, const py::args& args, const py::kwargs& kwargs)
+  PaddleCall(const Rule& rule, bool is_backward, const FastArguments& args)
       : schema_(rule.overloads[0].schema) {
-    Handles given;
-    AppendItems(given, args);
+    Handles given(args.positional.begin(), args.positional.end());
     py::handle attrs;
     if (!given.empty() && PyDict_Check(given.back().ptr())) {
       attrs = given.back();
@@ -72,7 +72,7 @@ class PaddleCall : public SpecCall {
     }
     for (int i = 0; i < positional_.size(); ++i) Add(IsAbsent(i) ? Py_None : positional_[i]);
     if (attrs) AddKeywords(py::reinterpret_borrow<py::dict>(attrs));
-    if (!kwargs.empty()) AddKeywords(kwargs);
+    for (size_t i = 0; i < args.names.size(); ++i) AddKeyword(args.names[i], args.values[i]);
   }
 
   SmallVector<const Layout*, 4> OutputLayouts(const Op& op) {
@@ -104,7 +104,7 @@ class PaddleCall : public SpecCall {
                          output.type.shape, ".");
                   }
                 });
-      JoinMesh(op, *given, [&] { return output.name; });
+      JoinMesh(op, *given, [&] { return Cat(output.name); });
       layouts.back() = &given->attr.layout;
     }
     return layouts;
@@ -114,6 +114,7 @@ class PaddleCall : public SpecCall {
   Answer Reply(const Op& op, const Strategy& strategy) const {
     Answer answer = {mesh(op)};
     const std::span<const Operand> operands = op.call.inputs();
+    const bool takes_outputs = TakesOutputs(schema_);
     auto next = operands.begin();
     for (int i = 0; i < std::ssize(op.call.schema().params); ++i) {
       const ParamType type = op.call.schema().params[i].type;
@@ -121,7 +122,7 @@ class PaddleCall : public SpecCall {
       for (; next != operands.end() && next->param == i; ++next) {
         answer.layouts.push_back(InputLayout(op.sig, next->index, strategy));
       }
-      if (TakesOutputs(schema_)) {  // Paddle lists these inputs one by one, and nothing else.
+      if (takes_outputs) {  // Paddle lists these inputs one by one, and nothing else.
         answer.nesting.resize(answer.layouts.size(), Answer::kSingle);
         if (type == ParamType::kTensorList) break;
       } else if (type == ParamType::kTensorList) {
@@ -165,9 +166,9 @@ class PaddleCall : public SpecCall {
   SmallVector<int, 2> absent_outputs_;
 };
 
-Answer Solve(const RulePtr rule, bool is_backward, const py::args& args, const py::kwargs& kwargs) {
+Answer Solve(const RulePtr rule, bool is_backward, const FastArguments& args) {
   is_backward = is_backward && !TakesOutputs(rule->overloads[0].schema);
-  PaddleCall call(*rule, is_backward, args, kwargs);
+  PaddleCall call(*rule, is_backward, args);
   const Op op(rule, call.arguments());
   const auto layouts = is_backward ? call.OutputLayouts(op) : call.Layouts(op);
   const Mesh& mesh = *call.mesh(op);
@@ -176,21 +177,24 @@ Answer Solve(const RulePtr rule, bool is_backward, const py::args& args, const p
 }
 
 template <bool kIsBackward>
-py::tuple Infer(PyRule& self, const py::args& args, const py::kwargs& kwargs) {
+py::object Infer(PyObject* object, const FastArguments& args) {
   static AnswerCache& cache = *new AnswerCache;
-  const RulePtr& rule = self.rule();
+  PyRule* self = As<PyRule>(object);
+  if (!self) Fail<TypeError>("a rule comes from spmd.get_spmd_rule.");
+  const RulePtr& rule = self->rule();
   CallKey key;
-  key.AddWord(reinterpret_cast<intptr_t>(rule.get()));
-  key.AddWord(self.version());  // A new rule may get an old one's address.
+  key.AddWord(reinterpret_cast<intptr_t>(rule.get()) + kIsBackward);
+  key.AddWord(self->version() << 16 |
+              args.names.size());  // A new rule may get an old one's address.
+  const auto add = [&](PyObject* value) { return key.Add(value); };
   // A rule in Python always runs: nothing makes it pure.
   const bool is_cacheable =
-      !rule->overloads[0].schema.is_custom && key.Add(args) && key.Add(kwargs);
-  // A copy, since making Python objects may run code that calls in again.
-  if (const Answer* known = is_cacheable ? cache.Find(key) : nullptr)
-    return Answer(*known).ToPython();
-  Answer answer = Solve(rule, kIsBackward, args, kwargs);
+      !rule->overloads[0].schema.is_custom && std::ranges::all_of(args.positional, add) &&
+      std::ranges::all_of(args.names, add) && std::ranges::all_of(args.values, add);
+  if (const auto known = is_cacheable ? cache.Find(key) : nullptr) return known->ToPython();
+  Answer answer = Solve(rule, kIsBackward, args);
   py::tuple result = answer.ToPython();
-  if (is_cacheable) cache.Store(key, std::move(answer));
+  if (is_cacheable) cache.Offer(key, std::move(answer));
   return result;
 }
 
@@ -201,8 +205,8 @@ std::string_view OpName(std::string_view function, const py::args& args, const p
 }  // namespace
 
 void BindPaddleRules(py::module_& module) {
-  PublicClass<PyRule>(module, "SpmdRule", "An op's rule, as get_spmd_rule returns it.")
-      .def_property_readonly("name", [](PyRule& self) { return self.rule()->name; })
+  auto cls = PublicClass<PyRule>(module, "SpmdRule", "An op's rule, as get_spmd_rule returns it.");
+  cls.def_property_readonly("name", [](PyRule& self) { return self.rule()->name; })
       .def_property_readonly("_forms",
                              [](PyRule& self) {
                                py::list forms;
@@ -222,15 +226,15 @@ void BindPaddleRules(py::module_& module) {
                                }
                                return params;
                              })
-      .def("infer_forward", &Infer<false>,
-           R"(The layouts that the inputs need and the outputs get, from the inputs'.
-
-Call it as (x, y, attr, ...) or as ([x, y], {"attr": value}). Returns two lists of TensorDistAttr.)")
-      .def("infer_backward", &Infer<true>, R"(The same two lists, from the outputs' layouts.
-
-Call it as (x, y, out, attr, ...) or as ([x, y], [out], {"attr": value}).)")
       .def("__repr__",
            [](PyRule& self) { return Cat("SpmdRule(", Quote(self.rule()->name), ")"); });
+  DefFast<Infer<false>>(cls, "infer_forward",
+                        R"(The layouts that the inputs need and the outputs get, from the inputs'.
+
+Call it as (x, y, attr, ...) or as ([x, y], {"attr": value}). Returns two lists of TensorDistAttr.)");
+  DefFast<Infer<true>>(cls, "infer_backward", R"(The same two lists, from the outputs' layouts.
+
+Call it as (x, y, out, attr, ...) or as ([x, y], [out], {"attr": value}).)");
 
   module.def(
       "get_spmd_rule",

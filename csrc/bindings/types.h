@@ -39,16 +39,29 @@ struct PySpec {
   friend bool operator==(const PySpec&, const PySpec&) = default;
 };
 
-// The C++ object inside `value`, or null if that is of another type.
 template <class T>
-T* As(py::handle value) {
+PyTypeObject* TypeObject() {
   static PyTypeObject* const type = reinterpret_cast<PyTypeObject*>(py::type::of<T>().ptr());
-  if (Py_TYPE(value.ptr()) != type) {
-    return PyType_IsSubtype(Py_TYPE(value.ptr()), type) ? &value.cast<T&>() : nullptr;
-  }
-  // `cast` would look the type up in two hash tables, for each argument of each call.
+  return type;
+}
+
+// The C++ object inside `value`, or null if that is of another type or a subclass. `cast` would
+// look the type up in two hash tables, for each argument of each call.
+template <class T>
+T* AsExactly(py::handle value) {
+  if (Py_TYPE(value.ptr()) != TypeObject<T>()) return nullptr;
   return static_cast<T*>(
       reinterpret_cast<py::detail::instance*>(value.ptr())->simple_value_holder[0]);
+}
+
+// The same, for subclasses too.
+template <class T>
+T* As(py::handle value) {
+  PyTypeObject* const type = Py_TYPE(value.ptr());
+  if (type == TypeObject<T>()) return AsExactly<T>(value);
+  const bool is_subclass =
+      type->tp_flags & Py_TPFLAGS_HEAPTYPE && PyType_IsSubtype(type, TypeObject<T>());
+  return is_subclass ? &value.cast<T&>() : nullptr;
 }
 
 const MeshPtr& ToMesh(py::handle value, std::string_view what = "mesh");

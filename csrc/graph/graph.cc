@@ -6,6 +6,8 @@
 namespace spmd {
 namespace {
 
+constexpr int kMostNodes = 1 << 18;
+
 std::string CallKey(const Rule& rule, const Arguments& arguments,
                     const std::vector<TensorType>* results) {
   std::string key = Cat(reinterpret_cast<uintptr_t>(&rule));
@@ -71,6 +73,9 @@ void Graph::AddAlias(const std::string& name, int value) { AddName(name, {value}
 int Graph::Append(const std::string& name, std::shared_ptr<const Op> op,
                   std::span<const int> tensors) {
   const int id = static_cast<int>(nodes_.size());
+  if (id == kMostNodes)
+    Fail("a graph has at most ", kMostNodes,
+         " nodes; plan a part of the model, or fewer steps of a loop.");
   Node node = {FreeName(name), std::move(op), {}, {}};
   for (const Operand& input : node.op->call.inputs()) node.inputs.push_back(tensors[input.source]);
   node.stops_gradient = node.op->call.name() == "aten.detach";

@@ -37,7 +37,11 @@ struct Layout {
   AxisSet partial;
   ReduceOp op = ReduceOp::kSum;  // kSum whenever `partial` is empty.
 
-  static Layout Replicated(int rank) { return {.cuts = {}, .rank = rank, .partial = {}}; }
+  static Layout Replicated(int rank) {
+    Layout layout;
+    layout.rank = rank;
+    return layout;
+  }
 
   std::span<const Cut> CutsOf(int dim) const {
     const Cut* first = cuts.begin();

@@ -11,23 +11,35 @@ constexpr size_t kMostCandidates = 4096;
 constexpr int64_t kLargestTable = 4096;  // Elements in a buffer that counts as bookkeeping.
 constexpr int kMostStrides = 3;
 
-// Appends `layout` with `axis` cutting `dim` inside its other cuts, if each rank gets something.
-bool AppendCut(Layout& layout, int dim, int axis, int64_t blocks, int64_t size, const Mesh& mesh) {
+// Lets `axes` cut `dim` inside its other cuts, if each rank gets something. The first has `blocks`
+// outside it or, given 0, follows the others with no stride.
+bool AppendCuts(Layout& layout, int dim, AxisSet axes, int64_t blocks, int64_t size,
+                const Mesh& mesh) {
   const int64_t pieces = Pieces(layout.CutsOf(dim), mesh);
-  if (blocks == 0) {
-    blocks = pieces;
-  } else if (blocks <= pieces || blocks % pieces != 0) {
-    return false;
-  }
-  if (blocks > size / mesh.size(axis)) return false;
-  layout.Insert({dim, axis, blocks}, mesh);
+  if (blocks != 0 && (blocks <= pieces || blocks % pieces != 0)) return false;
+  blocks = std::max(blocks, pieces);
+  if (blocks > size / mesh.size(axes)) return false;
+  for (int axis : axes)
+    layout.Insert({dim, axis, std::exchange(blocks, blocks * mesh.size(axis))}, mesh);
   return true;
+}
+
+// The work grows with a power of the number of axes, so all but the last two act as one.
+SmallVector<AxisSet, 3> GroupAxes(AxisSet axes) {
+  SmallVector<AxisSet, 3> groups;
+  int left = axes.size();
+  for (int axis : axes) {
+    if (groups.empty() || left <= 2) groups.emplace_back();
+    groups.back().add(axis);
+    --left;
+  }
+  return groups;
 }
 
 void CheckCount(size_t count, std::string_view name, const Mesh& mesh) {
   if (count <= kMostCandidates) return;
   Fail(Quote(name), " has over ", kMostCandidates, " ways to lie on mesh ", mesh,
-       ", too many to plan. Use fewer mesh axes: one of size 8 does the work of three of size 2.");
+       ", too many to plan. Use fewer mesh axes.");
 }
 
 Pinned BatchPins(const Graph& graph, const Mesh& mesh, AxisSet axes) {
@@ -46,14 +58,24 @@ Pinned BatchPins(const Graph& graph, const Mesh& mesh, AxisSet axes) {
 
 }  // namespace
 
-Candidates::Candidates(std::shared_ptr<const Graph> graph, const Dataflow& flow, MeshPtr mesh, const Pinned& pins, std::optional<Recipe> recipe)
-    : graph_(*graph), flow_(flow), mesh_(*mesh), pins_(pins), recipe_(recipe), axes_(mesh->axes() - mesh->unit_axes()), strides_(graph->nodes().size()) {
+Candidates::Candidates(std::shared_ptr<const Graph> graph, const Dataflow& flow, MeshPtr mesh,
+                       const Pinned& pins, std::optional<Recipe> recipe)
+    : graph_(*graph),
+      flow_(flow),
+      mesh_(*mesh),
+      pins_(pins),
+      recipe_(recipe),
+      axes_(mesh->axes() - mesh->unit_axes()),
+      groups_(GroupAxes(axes_)),
+      strides_(graph->nodes().size()) {
   FindOrigins();
   FindStrides();
   // Propagation adds the strategies that unusual pins call for, and shows where the batch goes.
   std::vector<Strategy> seeds;
   if (recipe || std::ranges::any_of(pins, &std::optional<Layout>::has_value)) {
-    seeds = Propagate(graph, mesh, recipe ? BatchPins(graph_, mesh_, recipe->data_axes & axes_) : pins).strategies;
+    seeds =
+        Propagate(graph, mesh, recipe ? BatchPins(graph_, mesh_, recipe->data_axes & axes_) : pins)
+            .strategies;
   }
   std::unordered_map<uint64_t, CandidateList> known;
   for (int id = 0; id < std::ssize(graph_.nodes()); ++id) {
@@ -72,25 +94,35 @@ Candidates::Candidates(std::shared_ptr<const Graph> graph, const Dataflow& flow,
       for (int axis : seeds[id].factors.partial) key.Add(seeds[id].group[axis]);
     }
     CandidateList& list = known[key.digest()];
-    if (!list) list = std::make_shared<const std::vector<Candidate>>(ListFor(id, seeds.empty() ? nullptr : &seeds[id]));
+    if (!list)
+      list = std::make_shared<const std::vector<Candidate>>(
+          ListFor(id, seeds.empty() ? nullptr : &seeds[id]));
     lists_.push_back(list);
   }
 }
 
 void Candidates::FindOrigins() {
   for (const Value& value : graph_.values()) {
-    const bool is_table = value.kind == ValueKind::kConstant || NumElements(value.type.shape) <= kLargestTable;
-    origins_.push_back(value.kind == ValueKind::kInput ? (IsExact(value.type.dtype) ? kBookkeeping : kData)
-                       : is_table && !value.takes_gradient ? kBookkeeping : kWeights);
+    const bool is_table =
+        value.kind == ValueKind::kConstant || NumElements(value.type.shape) <= kLargestTable;
+    origins_.push_back(value.kind == ValueKind::kInput
+                           ? (IsExact(value.type.dtype) ? kBookkeeping : kData)
+                       : is_table && !value.takes_gradient ? kBookkeeping
+                                                           : kWeights);
   }
   for (const Node& node : graph_.nodes()) {
     const Signature& sig = node.op->sig;
     Origin origin = kBookkeeping;
     for (int value : node.inputs) origin = std::max(origin, origins_[value]);
     // An embedding turns indices into data, and a real product is never bookkeeping.
-    const bool takes_indices = std::ranges::any_of(node.inputs, [&](int value) { return graph_.values()[value].kind == ValueKind::kInput; });
-    const bool is_product = Multiplies(sig) && std::ranges::any_of(sig.factors, [](const FactorInfo& factor) { return factor.kind == FactorKind::kReduce && factor.size > 1; });
-    if ((origin == kWeights && takes_indices) || (origin == kBookkeeping && is_product)) origin = kData;
+    const bool takes_indices = std::ranges::any_of(
+        node.inputs, [&](int value) { return graph_.values()[value].kind == ValueKind::kInput; });
+    const bool is_product =
+        Multiplies(sig) && std::ranges::any_of(sig.factors, [](const FactorInfo& factor) {
+          return factor.kind == FactorKind::kReduce && factor.size > 1;
+        });
+    if ((origin == kWeights && takes_indices) || (origin == kBookkeeping && is_product))
+      origin = kData;
     for (int value : node.outputs) origins_[value] = origin;
   }
 }
@@ -104,7 +136,8 @@ void Candidates::FindStrides() {
     const auto spread = [&](const OperandInfo& operand, int value) {
       for (const Part& part : operand.parts) {
         const FactorInfo& factor = sig.factors[part.factor];
-        if (part.blocks > 1 && factor.size > 1 && factor.kind != FactorKind::kWhole) SpreadStride(value, {part.dim, 0, part.blocks});
+        if (part.blocks > 1 && factor.size > 1 && factor.kind != FactorKind::kWhole)
+          SpreadStride(value, {part.dim, 0, part.blocks});
       }
     };
     for (int i = 0; i < node.inputs.size(); ++i) spread(sig.inputs[i], node.inputs[i]);
@@ -124,14 +157,16 @@ void Candidates::SpreadStride(int start, Cut start_cut) {
     if (!cut) return;
     const FactorInfo& factor = sig.factors[cut->dim];
     if (factor.kind == FactorKind::kWhole && Multiplies(sig)) is_useless = true;
-    if (factor.kind == FactorKind::kWhole || factor.needs_contiguous || cut->blocks == 1 || factor.size <= cut->blocks ||
-        factor.size % cut->blocks != 0 || strides_[id].size() == kMostStrides || strides_[id].contains({cut->dim, cut->blocks})) {
+    if (factor.kind == FactorKind::kWhole || factor.needs_contiguous || cut->blocks == 1 ||
+        factor.size <= cut->blocks || factor.size % cut->blocks != 0 ||
+        strides_[id].size() == kMostStrides || strides_[id].contains({cut->dim, cut->blocks})) {
       return;
     }
     strides_[touched.emplace_back(id)].push_back({cut->dim, cut->blocks});
     const auto project = [&](const OperandInfo& other, int value) {
       for (const Part& part : other.parts) {
-        if (part.factor == cut->dim) work.push_back({value, {part.dim, 0, part.blocks * cut->blocks}});
+        if (part.factor == cut->dim)
+          work.push_back({value, {part.dim, 0, part.blocks * cut->blocks}});
       }
     };
     for (int i = 0; i < node.inputs.size(); ++i) project(sig.inputs[i], node.inputs[i]);
@@ -144,7 +179,8 @@ void Candidates::SpreadStride(int start, Cut start_cut) {
     if (const int id = graph_.values()[value].node; id >= 0) {
       visit(id, graph_.nodes()[id].op->sig.outputs[value - graph_.nodes()[id].outputs[0]], cut);
     }
-    for (const auto& [id, input] : flow_.uses(value)) visit(id, graph_.nodes()[id].op->sig.inputs[input], cut);
+    for (const auto& [id, input] : flow_.uses(value))
+      visit(id, graph_.nodes()[id].op->sig.inputs[input], cut);
   }
   for (size_t i = 0; is_useless && i < touched.size(); ++i) strides_[touched[i]].pop_back();
 }
@@ -153,20 +189,25 @@ void Candidates::SpreadStride(int start, Cut start_cut) {
 // every rank would have to repeat.
 std::vector<Strategy> Candidates::Enumerate(int id) const {
   const Signature& sig = graph_.nodes()[id].op->sig;
+  const int carrying_groups = Multiplies(sig) ? 0 : sig.linear_groups.size();
   std::vector<Strategy> all(1);
-  for (int axis : axes_) {
+  for (AxisSet axes : groups_) {
     std::vector<Strategy> extended;
     for (const Strategy& strategy : all) {
       extended.push_back(strategy);
       const auto try_cut = [&](int factor, int64_t blocks) {
         Strategy finer = strategy;
-        if (AppendCut(finer.factors, factor, axis, blocks, sig.factors[factor].size, mesh_) && IsLegal(sig, finer, mesh_)) extended.push_back(finer);
+        if (AppendCuts(finer.factors, factor, axes, blocks, sig.factors[factor].size, mesh_) &&
+            IsLegal(sig, finer, mesh_))
+          extended.push_back(finer);
       };
       for (int factor = 0; factor < sig.factors.size(); ++factor) try_cut(factor, 0);
       for (const auto& [factor, blocks] : strides_[id]) try_cut(factor, blocks);
-      Roles carries;
-      for (int group = 0; group < sig.linear_groups.size() && !Multiplies(sig); ++group) carries.push_back({Role::kCarry, group});
-      Extend(sig, strategy, axis, carries, mesh_, extended);
+      for (int group = 0; group < carrying_groups; ++group) {
+        Strategy carrying = strategy;
+        for (int axis : axes) carrying.Carry(axis, group, ReduceOp::kSum);
+        if (IsLegal(sig, carrying, mesh_)) extended.push_back(carrying);
+      }
       CheckCount(extended.size(), graph_.nodes()[id].name, mesh_);
     }
     all = std::move(extended);
@@ -174,14 +215,15 @@ std::vector<Strategy> Candidates::Enumerate(int id) const {
   return all;
 }
 
-void Candidates::KeepToRecipe(int id, const Strategy& seed, std::vector<Strategy>& strategies) const {
+void Candidates::KeepToRecipe(int id, const Strategy& seed,
+                              std::vector<Strategy>& strategies) const {
   const Node& node = graph_.nodes()[id];
   const auto role = [](const Strategy& strategy, int axis) {
     const Cut* cut = strategy.factors.Find(axis);
     return cut ? cut->dim : -1 - strategy.factors.partial.contains(axis);
   };
   std::erase_if(strategies, [&](const Strategy& strategy) {
-    for (int axis : recipe_->data_axes & axes_) {
+    for (int axis : recipe_->data_axes& axes_) {
       if (role(strategy, axis) != role(seed, axis)) return true;
     }
     return false;
@@ -190,24 +232,29 @@ void Candidates::KeepToRecipe(int id, const Strategy& seed, std::vector<Strategy
   const auto leaves_weights_whole = [&](const Strategy& strategy) {
     AxisSet whole = axes_ - recipe_->data_axes;
     for (int i = 0; i < node.inputs.size(); ++i) {
-      if (origins_[node.inputs[i]] == kWeights) whole -= InputLayout(node.op->sig, i, strategy).cut_axes();
+      if (origins_[node.inputs[i]] == kWeights)
+        whole -= InputLayout(node.op->sig, i, strategy).cut_axes();
     }
     return !whole.empty();
   };
-  if (!std::ranges::all_of(strategies, leaves_weights_whole)) std::erase_if(strategies, leaves_weights_whole);
+  if (!std::ranges::all_of(strategies, leaves_weights_whole))
+    std::erase_if(strategies, leaves_weights_whole);
 }
 
 std::vector<Candidate> Candidates::ListFor(int id, const Strategy* seed) const {
   const Node& node = graph_.nodes()[id];
   const Signature& sig = node.op->sig;
   std::vector<Strategy> strategies = Enumerate(id);
-  if (seed && std::ranges::find(strategies, seed->factors, &Strategy::factors) == strategies.end()) strategies.push_back(*seed);
+  if (seed && std::ranges::find(strategies, seed->factors, &Strategy::factors) == strategies.end())
+    strategies.push_back(*seed);
   if (recipe_) KeepToRecipe(id, *seed, strategies);
   if (flow_.is_differentiated(id)) {  // Gradients pass only through pending sums.
     std::erase_if(strategies, [&](const Strategy& strategy) {
-      return strategy.factors.op != ReduceOp::kSum || std::ranges::any_of(strategy.factors.cuts, [&](const Cut& cut) {
-        return sig.factors[cut.dim].leaves_partial() && sig.factors[cut.dim].op != ReduceOp::kSum;
-      });
+      return strategy.factors.op != ReduceOp::kSum ||
+             std::ranges::any_of(strategy.factors.cuts, [&](const Cut& cut) {
+               return sig.factors[cut.dim].leaves_partial() &&
+                      sig.factors[cut.dim].op != ReduceOp::kSum;
+             });
     });
     if (strategies.empty()) strategies.emplace_back();
   }
@@ -218,8 +265,10 @@ std::vector<Candidate> Candidates::ListFor(int id, const Strategy* seed) const {
   for (const Strategy& strategy : strategies) {
     const size_t first = list.size();
     list.push_back({strategy, {}});
-    for (int axis : may_put_off ? axes_ - strategy.factors.used_axes() : AxisSet()) {
-      for (size_t i = first, end = list.size(); i < end; ++i) list.push_back({strategy, list[i].pending | AxisSet::Of(axis)});
+    for (AxisSet axes : groups_) {
+      if (!may_put_off || !(axes & strategy.factors.used_axes()).empty()) continue;
+      for (size_t i = first, end = list.size(); i < end; ++i)
+        list.push_back({strategy, list[i].pending | axes});
     }
   }
   CheckCount(list.size(), node.name, mesh_);
@@ -232,15 +281,19 @@ std::vector<Layout> Candidates::OfSource(int id, std::span<const Layout> needed)
   const Shape& shape = value.type.shape;
   std::vector<Layout> layouts = {Layout::Replicated(shape.size())};
   for (const Layout& layout : needed) {
-    if (layout.partial.empty() && std::ranges::find(layouts, layout) == layouts.end()) layouts.push_back(layout);
+    if (layout.partial.empty() && std::ranges::find(layouts, layout) == layouts.end())
+      layouts.push_back(layout);
   }
+  if (value.kind != ValueKind::kParameter) return layouts;
+
   // Storing it finer than it is used is what FSDP does.
-  for (int axis : value.kind == ValueKind::kParameter ? axes_ : AxisSet()) {
+  for (AxisSet axes : groups_) {
     for (size_t i = 0, end = layouts.size(); i < end; ++i) {
-      for (int dim = 0; dim < shape.size() && !layouts[i].Find(axis); ++dim) {
+      for (int dim = 0; dim < shape.size() && (layouts[i].cut_axes() & axes).empty(); ++dim) {
         Layout finer = layouts[i];
         const bool is_first = finer.CutsOf(dim).empty();
-        if (AppendCut(finer, dim, axis, 0, shape[dim], mesh_) && (is_first || IsEven(finer.CutsOf(dim), shape[dim], mesh_)) &&
+        if (AppendCuts(finer, dim, axes, 0, shape[dim], mesh_) &&
+            (is_first || IsEven(finer.CutsOf(dim), shape[dim], mesh_)) &&
             std::ranges::find(layouts, finer) == layouts.end()) {
           layouts.push_back(std::move(finer));
         }
@@ -248,11 +301,12 @@ std::vector<Layout> Candidates::OfSource(int id, std::span<const Layout> needed)
     }
     CheckCount(layouts.size(), value.name, mesh_);
   }
-  if (value.kind != ValueKind::kParameter) return layouts;
 
   // A parameter becomes a DTensor, which mishandles a strided cut over several axes.
   std::erase_if(layouts, [&](const Layout& layout) {
-    return std::ranges::any_of(layout.cuts, [&](const Cut& cut) { return layout.CutsOf(cut.dim).size() > 1 && !IsContiguous(layout.CutsOf(cut.dim), mesh_); });
+    return std::ranges::any_of(layout.cuts, [&](const Cut& cut) {
+      return layout.CutsOf(cut.dim).size() > 1 && !IsContiguous(layout.CutsOf(cut.dim), mesh_);
+    });
   });
   if (recipe_) {
     const auto distance = [&](const Layout& layout) {

@@ -23,7 +23,8 @@ using CandidateList = std::shared_ptr<const std::vector<Candidate>>;
 
 class Candidates {
  public:
-  Candidates(std::shared_ptr<const Graph> graph, const Dataflow& flow, MeshPtr mesh, const Pinned& pins, std::optional<Recipe> recipe);
+  Candidates(std::shared_ptr<const Graph> graph, const Dataflow& flow, MeshPtr mesh,
+             const Pinned& pins, std::optional<Recipe> recipe);
 
   // Bookkeeping, such as masks and rotary tables, comes from indices and constants alone. It is
   // small and every layer reads it, so it is left out of the problem and laid out afterwards.
@@ -51,7 +52,8 @@ class Candidates {
   const Mesh& mesh_;
   const Pinned& pins_;
   const std::optional<Recipe> recipe_;
-  const AxisSet axes_;  // Those larger than 1.
+  const AxisSet axes_;                    // Those larger than 1.
+  const SmallVector<AxisSet, 3> groups_;  // The axes of each take the same role.
   std::vector<Origin> origins_;
   std::vector<Strides> strides_;  // By node.
   std::vector<CandidateList> lists_;

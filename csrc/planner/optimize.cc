@@ -9,38 +9,80 @@
 namespace spmd {
 namespace {
 
-constexpr int kMostRounds = 10, kMostMoments = 4;
+constexpr int kMostRounds = 10, kMostMoments = 4, kMostBisections = 6;
+constexpr double kFairGap = 0.01;
 
 class Planner {
  public:
   Planner(const Request& request, const Budget& budget, Problem* shown)
-      : request_(request), budget_(budget), shown_(shown), flow_(*request.graph, request.training),
-        costs_(request.cluster, *request.mesh), layouts_(*request.graph, costs_),
+      : request_(request),
+        budget_(budget),
+        shown_(shown),
+        flow_(*request.graph, request.training),
+        costs_(request.cluster, *request.mesh),
+        layouts_(*request.graph, costs_),
         candidates_(request.graph, flow_, request.mesh, request.pins, request.recipe),
-        setting_{request.graph, request.mesh, request.training, request.pins, flow_, candidates_, costs_, layouts_, budget.poll} {}
+        setting_{request.graph, request.mesh, request.training, request.pins, flow_,
+                 candidates_,   costs_,       layouts_,         budget.poll} {}
 
   Outcome Run() {
     Outcome fastest = Fastest();
     if (Fits(fastest)) return Bounded(std::move(fastest));
 
-    Formulation formulation = Formulate(request_.training ? FindBlocks(*request_.graph) : std::vector<Block>());
+    Formulation formulation =
+        Formulate(request_.training ? FindBlocks(*request_.graph) : std::vector<Block>());
     std::vector<Moment> moments = FirstMoments(fastest.estimate);
-    for (int round = 0; round < kMostRounds; ++round) {
+    std::optional<Outcome> best;
+    for (int round = 0; round < kMostRounds && !best; ++round) {
       formulation.SetMoments(moments);
       formulation.problem().limit = request_.memory;
       const Solution solution = SolveShown(formulation);
       if (!solution.fits()) break;
-      const double reserve = std::ranges::max(moments, {}, &Moment::reserve).reserve;
-      bound_ = std::max(bound_, reserve == 0 ? solution.bound : solution.relaxed_bound - solution.price * reserve);
+      const double reserve = MostReserved(moments);
+      bound_ = std::max(bound_, reserve == 0 ? solution.bound
+                                             : solution.relaxed_bound - solution.price * reserve);
       Outcome outcome = Evaluate(formulation, solution.choices);
-      if (Fits(outcome)) return Bounded(std::move(outcome));
-      Tighten(formulation, solution.choices, outcome.estimate, round, moments);
+      if (Fits(outcome)) {
+        best = std::move(outcome);
+      } else {
+        Tighten(formulation, solution.choices, outcome.estimate, round, moments);
+      }
     }
-    return Bounded(Leanest(formulation, std::move(fastest)));
+    if (!best) best = Leanest(formulation, std::move(fastest));
+    if (Fits(*best)) Loosen(formulation, moments, *best);
+    return Bounded(*std::move(best));
   }
 
  private:
-  bool Fits(const Outcome& outcome) const { return outcome.estimate.memory.total() <= request_.memory; }
+  static double MostReserved(std::span<const Moment> moments) {
+    return std::ranges::max(moments, {}, &Moment::reserve).reserve;
+  }
+
+  // The reserves were measured on other plans, and may be too large. This bisects on giving some
+  // back.
+  void Loosen(Formulation& formulation, std::span<const Moment> moments, Outcome& best) {
+    double low = 0, high = MostReserved(moments) + 0.05 * request_.memory;
+    for (int round = 0;
+         round < kMostBisections && best.estimate.seconds.total() > bound_ * (1 + kFairGap) &&
+         !budget_.is_late();
+         ++round) {
+      if (round == 0) formulation.SetMoments(moments);
+      const double middle = (low + high) / 2;
+      formulation.problem().limit = request_.memory + middle;
+      const Solution solution = Solve(formulation.problem(), budget_);
+      std::optional<Outcome> outcome;
+      if (solution.fits()) outcome = Evaluate(formulation, solution.choices);
+      const bool overflows = outcome && !Fits(*outcome);
+      (overflows ? high : low) = middle;
+      if (outcome && !overflows &&
+          outcome->estimate.seconds.total() < best.estimate.seconds.total())
+        best = *std::move(outcome);
+    }
+  }
+
+  bool Fits(const Outcome& outcome) const {
+    return outcome.estimate.memory.total() <= request_.memory;
+  }
 
   // The plan shares work that the problem counts twice, so it may come in a little under.
   Outcome Bounded(Outcome outcome) const {
@@ -50,7 +92,8 @@ class Planner {
 
   Formulation Formulate(std::vector<Block> blocks) const {
     Formulation formulation(setting_, std::move(blocks));
-    if (request_.ruled_out) formulation.RuleOut(request_.ruled_out->first, request_.ruled_out->second);
+    if (request_.ruled_out)
+      formulation.RuleOut(request_.ruled_out->first, request_.ruled_out->second);
     return formulation;
   }
 
@@ -60,7 +103,9 @@ class Planner {
   }
 
   Outcome Evaluate(const Formulation& formulation, const Assignment& choices) {
-    if (choices.empty()) Fail("the search found no plan at all; raise the time limit, or use fewer pins or mesh axes.");
+    if (choices.empty())
+      Fail(
+          "the search found no plan at all; raise the time limit, or use fewer pins or mesh axes.");
     Outcome outcome = {ScheduledPlan(formulation.Decode(choices)), {}};
     outcome.estimate = EstimatePlan(outcome.plan, costs_);
     return outcome;
@@ -73,11 +118,14 @@ class Planner {
     return Evaluate(formulation, solution.choices);
   }
 
-  static double PeakAt(const Estimate& estimate, int node) { return node == Moment::kUpdate ? estimate.update_peak : estimate.nodes[node].peak; }
+  static double PeakAt(const Estimate& estimate, int node) {
+    return node == Moment::kUpdate ? estimate.update_peak : estimate.nodes[node].peak;
+  }
 
   static int PeakNode(const Estimate& estimate) {
     const auto peak = std::ranges::max_element(estimate.nodes, {}, &Estimate::OfNode::peak);
-    return peak == estimate.nodes.end() ? Moment::kUpdate : static_cast<int>(peak - estimate.nodes.begin());
+    return peak == estimate.nodes.end() ? Moment::kUpdate
+                                        : static_cast<int>(peak - estimate.nodes.begin());
   }
 
   // The loss is where all activations are held, wherever this plan's own peak is.
@@ -88,11 +136,14 @@ class Planner {
 
   static bool AddPeak(const Estimate& estimate, std::vector<Moment>& moments) {
     const int node = PeakNode(estimate);
-    if (std::ssize(moments) == kMostMoments || std::ranges::find(moments, node, &Moment::node) != moments.end()) return false;
+    if (std::ssize(moments) == kMostMoments ||
+        std::ranges::find(moments, node, &Moment::node) != moments.end())
+      return false;
     return moments.push_back({node}), true;
   }
 
-  void Tighten(Formulation& formulation, const Assignment& choices, const Estimate& estimate, int round, std::vector<Moment>& moments) const {
+  void Tighten(Formulation& formulation, const Assignment& choices, const Estimate& estimate,
+               int round, std::vector<Moment>& moments) const {
     const int peak = PeakNode(estimate);
     const double excess = std::max(0.0, PeakAt(estimate, peak) - request_.memory);
     if (excess > 0) AddPeak(estimate, moments);
@@ -103,7 +154,8 @@ class Planner {
     for (size_t time = 0; time < moments.size(); ++time) {
       const double missed = PeakAt(estimate, moments[time].node) - expected[time];
       // A peak that no moment watches comes down only if all of them do.
-      const double pushed = is_watched ? missed : std::max(missed, request_.memory - expected[time] + excess);
+      const double pushed =
+          is_watched ? missed : std::max(missed, request_.memory - expected[time] + excess);
       moments[time].reserve = std::max(0.0, moments[time].reserve + pushed + margin);
     }
   }
@@ -118,7 +170,8 @@ class Planner {
       priced.Charge(Table(moments.size(), price));
       Outcome outcome = Evaluate(formulation, Solve(priced, budget_).choices);
       has_new_peak = AddPeak(outcome.estimate, moments);
-      if (outcome.estimate.memory.total() < leanest.estimate.memory.total()) leanest = std::move(outcome);
+      if (outcome.estimate.memory.total() < leanest.estimate.memory.total())
+        leanest = std::move(outcome);
     }
     return leanest;
   }

@@ -13,7 +13,7 @@ SignatureBuilder::SignatureBuilder(const OpCall& op) : op_(op) {
 
 Factor SignatureBuilder::Add(std::string_view name, FactorKind kind, int64_t size, ReduceOp op) {
   if (size < kUnsized) Fail("the size of ", name, " cannot be negative, got ", size, ".");
-  FactorInfo& factor = sig_.factors.emplace_back(std::string(name), size, kind, op);
+  FactorInfo& factor = sig_.factors.emplace_back(name, size, kind, op);
   factor.needs_contiguous = kind == FactorKind::kLookup;
   factor.stock_kernel = kind != FactorKind::kStat && kind != FactorKind::kLookup;
   return {sig_.factors.size() - 1};
@@ -163,7 +163,7 @@ void SignatureBuilder::LinearIn(const SmallVector<InputRef, 4>& inputs, ReduceOp
 Statistic& SignatureBuilder::AllReduce(std::string_view name, const Factors& over,
                                        const Factors& dims, ReduceOp op, DType dtype,
                                        int64_t count) {
-  Statistic statistic = {std::string(name), {}, {}, count, op, dtype};
+  Statistic statistic = {name, {}, {}, count, op, dtype};
   for (Factor factor : over) statistic.over.append(Members(factor));
   for (Factor factor : dims) statistic.dims.append(Members(factor));
   return sig_.statistics.emplace_back(std::move(statistic));
@@ -186,7 +186,7 @@ void SignatureBuilder::Bind(std::string_view param, std::function<Attr(const Sha
 }
 
 void SignatureBuilder::Kernel(std::string_view name, const Factors& factors, Ints options) {
-  sig_.kernel = {std::string(name), {}, std::move(options)};
+  sig_.kernel = {name, {}, std::move(options)};
   for (Factor factor : factors) sig_.kernel.factors.append(Members(factor));
   for (int id : sig_.kernel.factors) sig_.factors[id].stock_kernel = false;
 }
@@ -202,7 +202,7 @@ void SignatureBuilder::BindOutputShape(std::string_view param) {
 
 // Works out where each factor starts in its dim, and an output's (input < 0) shape.
 void SignatureBuilder::Locate(OperandInfo& operand, int input) {
-  const auto name = [&] { return input < 0 ? operand.name : op_.NameOf(op_.inputs()[input]); };
+  const auto name = [&] { return input < 0 ? Cat(operand.name) : op_.NameOf(op_.inputs()[input]); };
   int dim = -1;
   int64_t blocks = 1;
   for (Part& part : operand.parts) {

@@ -12,6 +12,7 @@ namespace {
 // The search settles one axis after another and keeps this many strategies between axes. That is
 // all of them for three axes, and bounds the work for more.
 constexpr size_t kBeamWidth = 256;
+constexpr int kMostMoves = 256;
 
 // Less is better, field by field.
 struct Score {
@@ -84,7 +85,8 @@ class Search {
     Score best_score = Evaluate(best, kWorst);
     if (best_score.traffic == Traffic()) return best;
 
-    std::vector<Strategy> beam(1), extended;
+    thread_local std::vector<Strategy> beam, extended;  // Their memory serves the next search.
+    beam.assign(1, {});
     for (int axis : mesh_.axes() - mesh_.unit_axes()) {
       if (roles[axis].empty()) continue;
       Narrow(beam);
@@ -95,7 +97,9 @@ class Search {
       }
       std::swap(beam, extended);
     }
+    const Layout merged = best.factors;
     for (const Strategy& strategy : beam) {
+      if (strategy.factors == merged) continue;
       if (const Score score = Evaluate(strategy, best_score); score < best_score) {
         best_score = score;
         best = strategy;
@@ -178,19 +182,7 @@ class Search {
       const TensorType buffer = StatisticBuffer(sig_, statistic, strategy, mesh_);
       score.traffic += AllReduceTraffic(buffer, Layout::Replicated(1), axes);
     }
-    for (int i = 0; i < sig_.inputs.size(); ++i) {
-      const Layout needed = InputLayout(sig_, i, strategy);
-      if (i == 0 && sig_.is_in_place &&
-          !(DifferingAxes(*situation_.inputs[0], needed) - mesh_.unit_axes()).empty()) {
-        return kWorst;
-      }
-      score.traffic += ReshardTraffic(sig_.inputs[i].type, *situation_.inputs[i], needed, mesh_);
-      if (score.traffic > rival.traffic) return kWorst;
-      if (!sig_.inputs[i].is_addend) {
-        score.padded_axes += (needed.partial - situation_.inputs[i]->partial).size();
-      }
-      score.changed_axes += DifferingAxes(*situation_.inputs[i], needed).size();
-    }
+    // The outputs come first: a pending reduction is quick to price, and often settles it.
     score.bytes_now = score.traffic.bytes;
     for (int i = 0; i < sig_.outputs.size(); ++i) {
       const Layout made = OutputLayout(sig_, i, strategy);
@@ -202,7 +194,36 @@ class Search {
         score.unmet_wants += DifferingAxes(made, goal).size();
       }
     }
+    for (int i = 0; i < sig_.inputs.size(); ++i) {
+      if (score.traffic > rival.traffic) return kWorst;
+      const Layout needed = InputLayout(sig_, i, strategy);
+      if (i == 0 && sig_.is_in_place &&
+          !(DifferingAxes(*situation_.inputs[0], needed) - mesh_.unit_axes()).empty()) {
+        return kWorst;
+      }
+      const Traffic move = MoveTraffic(i, needed);
+      score.traffic += move;
+      score.bytes_now += move.bytes;
+      if (!sig_.inputs[i].is_addend) {
+        score.padded_axes += (needed.partial - situation_.inputs[i]->partial).size();
+      }
+      score.changed_axes += DifferingAxes(*situation_.inputs[i], needed).size();
+    }
     return score;
+  }
+
+  // On several axes, many strategies need an input in the same layout.
+  Traffic MoveTraffic(int input, const Layout& needed) const {
+    const Layout& given = *situation_.inputs[input];
+    if (mesh_.ndim() == 1 || given == needed)
+      return ReshardTraffic(sig_.inputs[input].type, given, needed, mesh_);
+    const uint64_t key = HashOf(needed) + input;
+    for (const auto& [known, traffic] : moves_) {
+      if (known == key) return traffic;
+    }
+    const Traffic traffic = ReshardTraffic(sig_.inputs[input].type, given, needed, mesh_);
+    if (moves_.size() < kMostMoves) moves_.push_back({key, traffic});
+    return traffic;
   }
 
   Traffic AllReduceTraffic(const TensorType& type, const Layout& layout, AxisSet axes) const {
@@ -225,6 +246,7 @@ class Search {
   const Mesh& mesh_;
   const Situation& situation_;
   SmallVector<std::pair<int, int>, 8> seen_;  // The (factor, axis) pairs that some operand has.
+  mutable SmallVector<std::pair<uint64_t, Traffic>, 32> moves_;
 };
 
 }  // namespace

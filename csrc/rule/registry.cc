@@ -61,6 +61,7 @@ std::vector<std::string> Registry::Names() const {
   const std::shared_lock lock(mutex_);
   std::vector<std::string> names;
   for (const auto& entry : rules_) names.push_back(entry.first);
+  std::ranges::sort(names);
   return names;
 }
 

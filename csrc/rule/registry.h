@@ -1,8 +1,8 @@
 #pragma once
 
 #include <atomic>
-#include <map>
 #include <shared_mutex>
+#include <unordered_map>
 
 #include "rule/op_call.h"
 #include "rule/signature.h"
@@ -32,8 +32,12 @@ class Registry {
  private:
   void AddOverload(const std::string& name, const Overload& overload);
 
+  struct NameHash : std::hash<std::string_view> {
+    using is_transparent = void;
+  };
+
   mutable std::shared_mutex mutex_;
-  std::map<std::string, RulePtr, std::less<>> rules_;
+  std::unordered_map<std::string, RulePtr, NameHash, std::equal_to<>> rules_;
   std::atomic<uint64_t> version_ = 0;
 };
 

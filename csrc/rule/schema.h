@@ -58,7 +58,9 @@ struct Schema {
   // The position of the parameter that rules know by this name, or -1.
   int Find(std::string_view name) const {
     for (const Param& param : params) {
-      if (param.names.front() == name) return static_cast<int>(&param - params.data());
+      const std::string& own = param.names.front();
+      if (own.size() == name.size() && own[0] == name[0] && own == name)
+        return static_cast<int>(&param - params.data());
     }
     return -1;
   }

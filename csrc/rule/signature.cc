@@ -8,11 +8,11 @@ std::string_view NameOf(FactorKind kind) {
 }
 
 std::string Signature::FactorName(int factor) const {
-  const std::string& name = factors[factor].name;
+  const Label& name = factors[factor].name;
   const auto is_namesake = [&](const FactorInfo& other) {
     return other.is_used && other.name == name;
   };
-  if (std::ranges::count_if(factors, is_namesake) == 1) return name;
+  if (std::ranges::count_if(factors, is_namesake) == 1) return Cat(name);
   return Cat(name, std::count_if(factors.begin(), factors.begin() + factor, is_namesake));
 }
 

@@ -10,6 +10,7 @@
 #include <functional>
 #include <string>
 
+#include "base/label.h"
 #include "layout/layout.h"
 #include "rule/schema.h"
 
@@ -28,7 +29,7 @@ enum class FactorKind : uint8_t {
 std::string_view NameOf(FactorKind kind);
 
 struct FactorInfo {
-  std::string name;
+  Label name;
   int64_t size;
   FactorKind kind;
   ReduceOp op = ReduceOp::kSum;
@@ -51,7 +52,9 @@ struct Part {
 };
 
 struct OperandInfo {
-  std::string name;  // Of an output. The call names the inputs.
+  OperandInfo() {}  // Spares zeroing the inline buffers.
+
+  Label name;  // Of an output. The call names the inputs.
   TensorType type;
   SmallVector<Part, 6> parts;   // By dim, then outermost first. A broadcast dim has none.
   bool is_addend = false;       // An input to count once when the output is partial.
@@ -88,7 +91,7 @@ struct LinearGroup {
 
 // An all-reduce inside the op, over the axes that cut the factors `over`.
 struct Statistic {
-  std::string name;
+  Label name;
   SmallVector<int, 4> over;
   SmallVector<int, 6> dims;  // The buffer holds `count` values for each index of these factors.
   int64_t count;
@@ -108,7 +111,7 @@ struct Binding {
 
 // What runs in place of the op's stock kernel when one of `factors` is cut.
 struct KernelChoice {
-  std::string name;
+  Label name;
   SmallVector<int, 4> factors;
   Ints options;  // Each kernel says what it takes.
 };

@@ -9,6 +9,7 @@ constexpr size_t kMostStrategies = 1 << 20;
 
 Layout CutsOfOperand(const OperandInfo& operand, const Strategy& strategy) {
   Layout layout = Layout::Replicated(operand.type.rank());
+  if (strategy.factors.cuts.empty()) return layout;
   for (const Part& part : operand.parts) {
     for (const Cut& cut : strategy.factors.cuts) {
       if (cut.dim == part.factor)
@@ -124,8 +125,11 @@ void Adopt(const Signature& sig, Strategy& strategy, const OperandInfo& operand,
   }
 }
 
-std::optional<Strategy> StrategyWith(const Signature& sig, const Mesh& mesh, std::span<const Layout> inputs, std::span<const Layout> outputs) {
-  if (std::ssize(inputs) != sig.inputs.size() || std::ssize(outputs) != sig.outputs.size()) return std::nullopt;
+std::optional<Strategy> StrategyWith(const Signature& sig, const Mesh& mesh,
+                                     std::span<const Layout> inputs,
+                                     std::span<const Layout> outputs) {
+  if (std::ssize(inputs) != sig.inputs.size() || std::ssize(outputs) != sig.outputs.size())
+    return std::nullopt;
   Strategy strategy;
   const auto take_cuts = [&](const OperandInfo& operand, const Layout& layout) {
     for (const Cut& given : layout.cuts) {
@@ -140,14 +144,18 @@ std::optional<Strategy> StrategyWith(const Signature& sig, const Mesh& mesh, std
       const auto& members = sig.linear_groups[group].inputs;
       bool matches = !members.empty();
       for (int i = 0; i < sig.inputs.size(); ++i) {
-        matches &= sig.inputs[i].is_addend || inputs[i].partial.contains(axis) == members.contains(i);
+        matches &=
+            sig.inputs[i].is_addend || inputs[i].partial.contains(axis) == members.contains(i);
       }
-      if (matches && sig.linear_groups[group].ops.contains(inputs[members[0]].op)) strategy.Carry(axis, group, inputs[members[0]].op);
+      if (matches && sig.linear_groups[group].ops.contains(inputs[members[0]].op))
+        strategy.Carry(axis, group, inputs[members[0]].op);
     }
   }
   bool matches = IsLegal(sig, strategy, mesh);
-  for (int i = 0; matches && i < sig.inputs.size(); ++i) matches = InputLayout(sig, i, strategy) == inputs[i];
-  for (int i = 0; matches && i < sig.outputs.size(); ++i) matches = OutputLayout(sig, i, strategy) == outputs[i];
+  for (int i = 0; matches && i < sig.inputs.size(); ++i)
+    matches = InputLayout(sig, i, strategy) == inputs[i];
+  for (int i = 0; matches && i < sig.outputs.size(); ++i)
+    matches = OutputLayout(sig, i, strategy) == outputs[i];
   return matches ? std::optional(strategy) : std::nullopt;
 }
 

@@ -45,7 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser, batch_default: str | None) ->
     parser.add_argument(
         "model",
         metavar="MODEL",
-        help=f"a Hugging Face name, folder or config.json, a .pt2 file, or one of: {', '.join(models.names())}",
+        help=f"a Hugging Face name, folder or config.json, a .pt2 file, or one of: "
+        f"{', '.join(models.names())}",
     )
     if batch_default:
         parser.add_argument(
@@ -76,7 +77,8 @@ def require(purpose: str, *packages: str) -> None:
             extra = "torch" if packages == ("torch",) else "hf"
             raise ImportError(
                 f"{purpose} needs {package}, which is not installed. Install it with: "
-                f'pip install {"torch" if extra == "torch" else "torch transformers"} (the extra "spmd[{extra}]")'
+                f"pip install {'torch' if extra == 'torch' else 'torch transformers'} (the extra "
+                f'"spmd[{extra}]")'
             )
 
 

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser, saves: bool) -> None:
 
 
 def check(args: argparse.Namespace) -> None:
-    """Refuses, before any work, a path that cannot be written or that would replace another file."""
+    """Refuses, before any work, a path that is not writable or would replace another file."""
     given = [getattr(args, name, None) for name in ("model", "plan", "shardings", "cluster")]
     taken = [os.path.expanduser(path) for path in given if path]
     taken = [os.path.join(path, "config.json") if os.path.isdir(path) else path for path in taken]

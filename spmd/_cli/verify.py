@@ -62,7 +62,8 @@ def _build(job: _Job) -> tuple[Any, Any, Any, dict[str, Any]]:
     changes = hf.reduced(job.source, job.mesh.size) if count(job.source) > _MOST_PARAMETERS else {}
     if changes and count(job.source | changes) > _MOST_PARAMETERS:
         raise ShardingError(
-            "the model is too large to train here, and spmd cannot reduce its config; pass a small one."
+            "the model is too large to train here, and spmd cannot reduce its config; pass a "
+            "small one."
         )
     torch.manual_seed(0)
     module = hf.make_model(hf.make_config(job.source | changes), torch.float32).eval()
@@ -106,7 +107,8 @@ def _on_each_rank(job: _Job) -> Any:
     return (
         comparison,
         changes,
-        f"{how}, with {len(plan.collectives)} collectives and {len(plan.recomputed)} recomputed blocks",
+        f"{how}, with {len(plan.collectives)} collectives and {len(plan.recomputed)} recomputed "
+        f"blocks",
     )
 
 

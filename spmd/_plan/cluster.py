@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import numbers
 import os
 import sys
@@ -120,12 +121,14 @@ class Cluster:
         clean["precision"] = _DTYPES.get(precision)
         if clean["precision"] not in rates:
             raise ShardingError(
-                f'the cluster "{self.name}" does not support the precision "{precision}"; it supports {", ".join(rates)}.'
+                f'the cluster "{self.name}" does not support the precision "{precision}"; it '
+                f"supports {', '.join(rates)}."
             )
         clean["optimizer"] = _word("optimizer", self.optimizer).replace("adamw", "adam")
         if clean["optimizer"] not in OPTIMIZER_STATES:
             raise ShardingError(
-                f'the optimizer "{self.optimizer}" is not supported; there are {", ".join(OPTIMIZER_STATES)}.'
+                f'the optimizer "{self.optimizer}" is not supported; there are '
+                f"{', '.join(OPTIMIZER_STATES)}."
             )
         for name, value in clean.items():
             object.__setattr__(self, name, value)
@@ -174,7 +177,8 @@ class Cluster:
         version = fields.pop("version", _FORMAT_VERSION)
         if version != _FORMAT_VERSION:
             raise ShardingError(
-                f"it has format version {version!r}, and this spmd reads version {_FORMAT_VERSION}; upgrade spmd."
+                f"it has format version {version!r}, and this spmd reads version "
+                f"{_FORMAT_VERSION}; upgrade spmd."
             )
         if "base" in fields:
             base = _word("base", fields.pop("base"))
@@ -186,7 +190,8 @@ class Cluster:
             raise unknown("cluster setting", key, ["base", *known])
         if missing := [key for key in _PRESETS["cpu"] if key not in fields]:
             raise ShardingError(
-                f'it lacks {", ".join(missing)}. Give them, or start from a preset with base = "h100".'
+                f"it lacks {', '.join(missing)}. Give them, or start from a preset with base = "
+                f'"h100".'
             )
         return cls(**fields)
 
@@ -207,9 +212,14 @@ class Cluster:
         )
 
 
+_preset = functools.cache(Cluster.load)
+
+
 def as_cluster(cluster: Cluster | files.Pathlike) -> Cluster:
     if not isinstance(cluster, Cluster | str | os.PathLike):
         raise TypeError(
             f"cluster must be a Cluster, a preset's name or a path, got {type(cluster).__name__}."
         )
+    if isinstance(cluster, str) and cluster in _PRESETS:
+        return _preset(cluster)
     return cluster if isinstance(cluster, Cluster) else Cluster.load(cluster)

@@ -63,7 +63,8 @@ class _Explainer:
             yield f'It is pinned by "{self.pin_of[value]}" = {pins[self.pin_of[value]]}.'
         elif self.plan._bound is not None:
             limit = format_bytes(self.plan.cluster.memory)
-            yield f"The planner chose it for the least step time, {format_seconds(self.plan.time)}, within {limit}."
+            time = format_seconds(self.plan.time)
+            yield f"The planner chose it for the least step time, {time}, within {limit}."
         elif not self._axes(value):
             yield "It is replicated: no pin's cut reaches it, or an op beside it needs it whole."
         else:
@@ -75,17 +76,20 @@ class _Explainer:
                 steps, key = [self.names[i] for i in reversed(path[1:])], self.pin_of[path[-1]]
                 if len(steps) > 4:
                     steps[2:-1] = [f"{len(steps) - 3} more"]
-                yield f'{name} comes from the pin "{key}" = {pins[key]}, by way of {" -> ".join(steps)}.'
+                way = " -> ".join(steps)
+                yield f'{name} comes from the pin "{key}" = {pins[key]}, by way of {way}.'
 
     def traffic(self, value: int) -> Iterator[str]:
         for node in self.adjacent[value][:8]:
             name, op, _, outputs, is_fallback = self.nodes[node]
             line = self.plan.graph._lines[node]
             note = ", which has no rule and runs replicated" * is_fallback
-            yield f"{'Made' if value in outputs else 'Used'} by {name} ({op}{f', {line}' if line else ''}){note}"
+            role = "Made" if value in outputs else "Used"
+            yield f"{role} by {name} ({op}{f', {line}' if line else ''}){note}"
             for c, duration in self.collectives[name]:
                 size = "size unknown" if c.bytes is None else format_bytes(c.bytes)
-                yield f"  {c.phase} {c.kind} over {','.join(c.axes)}, {size}, {duration}: {c.reason}"
+                axes = ",".join(c.axes)
+                yield f"  {c.phase} {c.kind} over {axes}, {size}, {duration}: {c.reason}"
 
     def next_best(self, value: int, is_cancelled: search.IsCancelled) -> str:
         """Plans again with this layout ruled out, and the other tensors' pins kept."""

@@ -44,7 +44,8 @@ def _refusal(plan: Plan) -> NoPlanFitsError:
         f"no plan fits {format_bytes(plan.cluster.memory)} on each device of mesh {plan.mesh}. The "
         f"least memory found is {format_bytes(plan.memory)} ({plan.memory} bytes): "
         f"{', '.join(f'{name} {format_bytes(size)}' for name, size in parts if size)}. "
-        f"Use more devices or memory, {'fewer pins, ' * bool(plan.pins)}or a smaller batch or sequence."
+        f"Use more devices or memory, {'fewer pins, ' * bool(plan.pins)}or a smaller batch or "
+        f"sequence."
     )
     error.plan = plan
     return error

@@ -141,7 +141,7 @@ class Plan:
 
     @property
     def gap(self) -> float | None:
-        """(time - bound) / bound, where no candidate beats the bound. None for a propagated plan."""
+        """(time - bound) / bound, where no candidate beats the bound. None if propagated."""
         if self._bound is None:
             return None
         excess = max(0.0, self.time - self._bound)
@@ -149,11 +149,11 @@ class Plan:
 
     @functools.cached_property
     def recipes(self) -> list[search.Alternative]:
-        """The usual ways to parallelise, on this mesh and under the same costs, without the pins."""
+        """The usual ways to parallelise, on this mesh and at these costs, without the pins."""
         return search.recipes(self.graph, self.mesh, self.cluster, self.training)
 
     def explain(self, name: str) -> str:
-        """Why the tensors that a name or glob matches lie as they do, and what else they could do."""
+        """Why the tensors that a name or glob matches lie as they do, and the next best way."""
         return explain.explain(self, name)
 
     def save(self, path: files.Pathlike) -> None:

@@ -1,4 +1,4 @@
-"""Reads a plan file. Each node is checked against its rule again, so an edit cannot make it wrong."""
+"""Reads a plan file. Nodes are checked against their rules, so no edit can make one wrong."""
 
 from __future__ import annotations
 
@@ -182,7 +182,8 @@ def from_text(path: files.Pathlike, text: str) -> tuple[Any, ...]:
     version = data.get("version")
     if type(version) is int and version > VERSION:
         raise ShardingError(
-            f"{path} has the newer format version {version}, and this spmd reads up to {VERSION}; upgrade spmd."
+            f"{path} has the newer format version {version}, and this spmd reads up to {VERSION}; "
+            f"upgrade spmd."
         )
     try:
         if type(version) is not int or version < 1:

@@ -14,7 +14,8 @@ from spmd._plan.cluster import Cluster
 
 TIME_LIMIT = 60.0
 IsCancelled = Callable[[], bool] | None
-_Item, _Result = TypeVar("_Item"), TypeVar("_Result")
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 _TENSOR_AXES = ("tp", "mp", "model", "tensor")
 
 

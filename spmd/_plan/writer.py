@@ -43,7 +43,7 @@ def entries(plan: Plan) -> Iterator[dict[str, Any]]:
         kind = graph._core.kind(value)
         if kind != "result":
             entry: dict[str, Any] = {kind: name, "spec": str(core.spec(value))}
-            optional = {
+            optional: dict[str, Any] = {
                 "keys": keys[value] != [name] and keys[value],
                 "trains": value in graph._trainable,
             }

@@ -61,7 +61,7 @@ def title(plan: Plan) -> str:
 
 
 def uses(plan: Plan) -> dict[str, tuple[str, str]]:
-    """For each parameter, by its first name: the layout that its first user takes, and what it gives."""
+    """For each parameter: the layout that its first user takes it in, and that of the result."""
     nodes, names = plan.graph._core.nodes(), plan.graph._core.value_names()
     found: dict[str, tuple[str, str]] = {}
     for step in (step for step in plan._core.forward() if step[0] == "run"):

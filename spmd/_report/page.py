@@ -23,14 +23,19 @@ def _chart(
     lines = []
     for label, parts in rows.items():
         bars = "".join(
-            f'<i class="c{i}" style="width:{99.9 * part / longest:.2f}%" title="{format_one(part)}"></i>'
+            f'<i class="c{i}" style="width:{99.9 * part / longest:.2f}%" '
+            f'title="{format_one(part)}"></i>'
             for i, part in enumerate(parts)
         )
         lines.append(
-            f"<tr><td>{escape(label)}</td><td>{bars}</td><td>{format_one(sum(parts)) if parts else 'does not fit'}</td></tr>"
+            f"<tr><td>{escape(label)}</td><td>{bars}</td>"
+            f"<td>{format_one(sum(parts)) if parts else 'does not fit'}</td></tr>"
         )
     keys = "".join(f'<i class="c{i}"></i>{name}' for i, name in enumerate(legend))
-    return f'<section><h2>{heading} <span class="legend">{keys}</span></h2><div class="scroll"><table class="bars">{"".join(lines)}</table></div></section>'
+    return (
+        f'<section><h2>{heading} <span class="legend">{keys}</span></h2>'
+        f'<div class="scroll"><table class="bars">{"".join(lines)}</table></div></section>'
+    )
 
 
 def _list(heading: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -39,8 +44,10 @@ def _list(heading: str, header: Sequence[str], rows: Iterable[Sequence[str]]) ->
         "<tr>" + "".join(f"<td>{escape(cell)}</td>" for cell in row) + "</tr>\n" for row in rows
     ]
     return (
-        f'<section class="list"><h2>{heading} <small><output>{len(body)}</output> of {len(body)}</small></h2>'
-        f'<div class="scroll"><table class="rows"><thead><tr>{head}</tr></thead><tbody>{"".join(body)}</tbody></table></div></section>'
+        f'<section class="list"><h2>{heading} <small><output>{len(body)}</output> of {len(body)}'
+        f"</small></h2>"
+        f'<div class="scroll"><table class="rows"><thead><tr>{head}</tr></thead>'
+        f"<tbody>{''.join(body)}</tbody></table></div></section>"
     )
 
 

@@ -21,7 +21,7 @@ def _format_ranks(ranks: Sequence[int]) -> str:
 
 
 class Picture:
-    """A grid of blocks, with the ranks that hold each. It prints as text, and as HTML in notebooks."""
+    """A grid of blocks and the ranks that hold each: text, or HTML in a notebook."""
 
     def __init__(self, spec: DistTensorSpec) -> None:
         mesh, dims = spec._mesh, sorted({dim for dim, _, _ in spec._cuts})
@@ -34,7 +34,7 @@ class Picture:
         }
         for rank in mesh.process_ids:
             runs = spec._runs(rank)
-            for dim, run in ((dim, run) for dim in dims for run in runs[dim] if run[1]):
+            for dim, run in [(d, r) for d in dims for r in runs[d] if r[1]]:
                 holders[dim][run].add(rank)
 
         # The last of several cut dims runs across, as does a matrix's only one if it is the last.

@@ -104,20 +104,19 @@ def _collectives(plan: Plan, shows_all: bool) -> Iterator[RenderableType]:
         return
     groups = defaultdict(list)
     for c in all_of_them:
-        groups[f"{c['kind']} over {','.join(c['axes'])}"].append((c["seconds"], c["bytes"]))
-    totals = sorted(
-        ((sum(t for t, _ in g), sum(b for _, b in g), len(g), k) for k, g in groups.items()),
-        reverse=True,
-    )
+        groups[f"{c['kind']} over {','.join(c['axes'])}"].append(c)
+    ranked = sorted(groups.items(), key=lambda group: -sum(c["seconds"] for c in group[1]))
+    if len(ranked) > _MOST_COLLECTIVES + 1:
+        rest = [c for _, group in ranked[_MOST_COLLECTIVES:] for c in group]
+        ranked[_MOST_COLLECTIVES:] = [("others", rest)]
     rows = [
-        [f"{count} x {kind}", format_bytes(size), format_seconds(time)]
-        for time, size, count, kind in totals
+        [
+            f"{len(group)} x {kind}",
+            format_bytes(sum(c["bytes"] for c in group)),
+            format_seconds(sum(c["seconds"] for c in group)),
+        ]
+        for kind, group in ranked
     ]
-    if len(rows) > _MOST_COLLECTIVES + 1:
-        time, size, count = (
-            sum(total[i] for total in totals[_MOST_COLLECTIVES:]) for i in range(3)
-        )  # type: ignore[misc]
-        rows[_MOST_COLLECTIVES:] = [[f"{count} others", format_bytes(size), format_seconds(time)]]
     yield table([heading, "Bytes" if rows else "", "Time" if rows else ""], rows)
 
 
@@ -131,7 +130,8 @@ def summary(plan: Plan, with_recipes: bool, shows_all: bool) -> RenderableType:
         ],
         [
             "Memory",
-            f"{format_bytes(plan.memory)} of {format_bytes(plan.cluster.memory)}: {_parts(plan.memory_parts, format_bytes)}",
+            f"{format_bytes(plan.memory)} of {format_bytes(plan.cluster.memory)}: "
+            f"{_parts(plan.memory_parts, format_bytes)}",
         ],
     ]
     rows += [["Recomputes", _blocks(plan.recomputed)]] * (plan.training and plan.gap is not None)
@@ -151,7 +151,10 @@ def summary(plan: Plan, with_recipes: bool, shows_all: bool) -> RenderableType:
         parts += ["", line("WARNING: this plan needs more memory than a device has.", "bold red")]
     if ops:
         listed = ", ".join(f"{count} x {op}" for op, count in ops.items())
-        warning = f"WARNING: fallbacks. These ops have no rule, so every device runs them whole: {listed}. spmd.register_rule adds one."
+        warning = (
+            "WARNING: fallbacks. These ops have no rule, so every device runs them whole: "
+            f"{listed}. spmd.register_rule adds one."
+        )
         parts += ["", line(warning, "bold white on red")]
     return Group(*parts)
 

@@ -29,7 +29,7 @@ def read_text(path: Pathlike, most_mib: int = 16) -> str:
                 raw += chunk
         if len(raw) > most_mib << 20:
             raise ValueError(f"it is over {most_mib} MiB")
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = raw.decode("utf-16" if bytes(raw[:2]) in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except UnicodeError:
         raise ShardingError(f"cannot read {path}: it is not UTF-8 text.") from None
     except (OSError, ValueError) as error:

@@ -48,7 +48,7 @@ def quantity(name: str, value: object, kind: str, least: float) -> float:
             number = math.nan
         least = 0 if unit else least
     elif isinstance(value, numbers.Real) and not isinstance(value, bool):
-        number = math.inf if abs(value) > 1e300 else float(value)
+        number = math.inf if isinstance(value, int) and value.bit_length() > 999 else float(value)
     else:
         raise TypeError(
             f'{name} must be a number or text such as "{example}", got {type(value).__name__}.'

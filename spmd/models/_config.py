@@ -42,7 +42,8 @@ class _Settings:
         ):
             if (getattr(self, whole, None) or 0) % (getattr(self, part, None) or 1):
                 raise ShardingError(
-                    f"{whole}, {getattr(self, whole)}, must be a multiple of {part}, {getattr(self, part)}."
+                    f"{whole}, {getattr(self, whole)}, must be a multiple of {part}, "
+                    f"{getattr(self, part)}."
                 )
         if getattr(self, "num_experts_per_tok", 0) > getattr(self, "num_local_experts", 0):
             raise ShardingError("num_experts_per_tok must not exceed num_local_experts.")
@@ -154,7 +155,7 @@ class Config(_Settings):
 
 def symbol_of(layer: object) -> str:
     for symbol, kind in _KINDS.items():
-        if isinstance(layer, kind):
+        if isinstance(layer, LayerConfig) and isinstance(layer, kind):
             layer.__post_init__()  # It may have been changed since it was made.
             return symbol
     raise TypeError(f"a layer must come from Config.layers, got {type(layer).__name__}.")

@@ -1,4 +1,4 @@
-"""A decoder of any sequence of layers. Blocks of two have Llama's names, and single ones Nemotron-H's."""
+"""A decoder of any layers. Blocks of two have Llama's names, and single ones Nemotron-H's."""
 
 from __future__ import annotations
 

@@ -58,7 +58,7 @@ class MLP(nn.Module):
 
 
 class _ExpertBank(nn.Module):
-    """Takes [groups, experts, capacity, width]. From cut groups to cut experts is the all-to-all."""
+    """Takes [groups, experts, capacity, width]. Cut groups to cut experts is an all-to-all."""
 
     def __init__(self, config: ExpertsConfig, base: Config) -> None:
         count, inner = config.num_local_experts, config.intermediate_size
@@ -86,7 +86,7 @@ def _take(x: Any, indices: Any, dim: int) -> Any:
 
 
 class Experts(nn.Module):
-    """Each sequence is a group, and gives each expert a fixed number of tokens; more are dropped."""
+    """Each sequence is a group, with a fixed number of tokens for each expert; more are dropped."""
 
     def __init__(self, config: ExpertsConfig, base: Config) -> None:
         self.config = config
@@ -123,7 +123,11 @@ class _Convolution(nn.Module):
 
     def forward(self, x: Any) -> Any:
         channels, _, window = self.weight.shape
-        attrs = {"padding": [window - 1], "groups": channels, "kernel": _kernels.depthwise}
+        attrs: dict[str, Any] = {
+            "padding": [window - 1],
+            "groups": channels,
+            "kernel": _kernels.depthwise,
+        }
         padded = ops.call("aten.conv1d", x.transpose(0, 2, 1), self.weight, self.bias, **attrs)
         return padded[..., : x.shape[1]].transpose(0, 2, 1)
 

@@ -30,7 +30,8 @@ def _example_arguments(plan: Plan, device: torch.device) -> Any:
         )
     if plan.graph._example is None:
         raise ShardingError(
-            "the plan does not say how to call the module: it is for a built-in or traced graph, or "
+            "the plan does not say how to call the module: it is for a built-in or traced graph, "
+            "or "
             "was stored with arguments that JSON cannot hold. Plan a graph from spmd.torch.capture."
         )
     return _example.decode(plan.graph._example, device)

@@ -231,12 +231,12 @@ def _spec(tensor: torch.Tensor) -> DistTensorSpec:
 
 
 def _line(node: torch.fx.Node) -> str | None:
-    """The innermost line outside PyTorch that made the node."""
+    """The innermost line that made the node, outside PyTorch and the hub kernels' wrapper."""
     frames = re.findall(r'File "(.*?)", line (\d+)', node.meta.get("stack_trace") or "")
     own = [
         (path, line)
         for path, line in frames
-        if not path.startswith(os.path.dirname(torch.__file__))
+        if not path.startswith(os.path.dirname(torch.__file__)) and "/kernels/layer/" not in path
     ]
     return f"{os.path.basename(own[-1][0])}:{own[-1][1]}" if own else None
 

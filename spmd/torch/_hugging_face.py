@@ -66,7 +66,8 @@ def make_model(config: Any, dtype: torch.dtype) -> Any:
     ]
     if not names:
         raise ShardingError(
-            f'the model type "{config.model_type}" has no head for text or image classes. Build the '
+            f'the model type "{config.model_type}" has no head for text or image classes. Build '
+            f"the "
             "model yourself, and pass it to spmd.torch.capture."
         )
     try:
@@ -112,7 +113,8 @@ def reduced(fields: Mapping[str, Any], ranks: int) -> dict[str, Any]:
     heads, width = 2 * unit, 16 * unit
     sizes = {
         "num_hidden_layers n_layer num_layers num_decoder_layers encoder_layers decoder_layers": 2,
-        "num_attention_heads n_head num_heads encoder_attention_heads decoder_attention_heads": heads,
+        "num_attention_heads n_head num_heads": heads,
+        "encoder_attention_heads decoder_attention_heads": heads,
         "num_key_value_heads num_local_experts num_experts n_routed_experts": unit,
         "hidden_size n_embd d_model": width,
         "head_dim d_kv ssm_state_size state_size chunk_size": 8,

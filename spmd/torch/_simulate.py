@@ -25,7 +25,8 @@ def _recaptured(plan: Plan, module: torch.nn.Module, args: Any, kwargs: Any) -> 
         return plan._on(graph)
     except ShardingError as error:
         raise ShardingError(
-            f"simulate: {error} Capture this module, in this mode and with these arguments, and plan again."
+            f"simulate: {error} Capture this module, in this mode and with these arguments, and "
+            f"plan again."
         ) from None
 
 

@@ -38,7 +38,7 @@ def test_layers_name_their_parameters_and_nodes():
     graph = spmd.trace(model, X)
     plan = spmd.propagate(graph, MESH, {"layers.0.weight": "[tp, _]"})
 
-    assert graph.parameters == ["layers.0.weight", "layers.0.bias", "layers.2.weight"]
+    assert graph.parameters == ["layers.0.weight", "layers.2.weight", "layers.0.bias"]
     assert [node.name for node in graph.nodes] == ["layers.0.linear", "relu", "layers.2.linear"]
     assert plan["layers.2.weight"] == MESH.spec("f32[8@tp, 8]")
     assert spmd.trace(lambda net, x: net(x), model, X).parameters[0] == "net.layers.0.weight"

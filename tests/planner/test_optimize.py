@@ -148,6 +148,12 @@ def test_given_a_device_count_it_ranks_the_meshes():
     assert plan.meshes[0].name == str(plan.mesh) and plan.mesh.size == 16
 
 
+def test_many_axes_plan_about_as_well_as_two():
+    plan = spmd.optimize(LLAMA, spmd.make_mesh(a=2, b=2, c=2, d=8))
+
+    assert plan.time < 1.02 * spmd.optimize(LLAMA, MESH).time
+
+
 def test_a_time_limit_of_zero_still_gives_a_plan_that_fits():
     hurried, patient = (spmd.optimize(LLAMA, MESH, memory="10GB", time_limit=t) for t in (0, 60))
 
@@ -180,11 +186,6 @@ def test_ctrl_c_interrupts_it(mesh):
         ({"cluster": "h10"}, spmd.ShardingError, 'Did you mean "h100"'),
         ({"mesh": 0}, spmd.ShardingError, "number of devices"),
         ({"mesh": "dp=8"}, TypeError, "must be a ProcessMesh"),
-        (
-            {"mesh": spmd.make_mesh(**dict.fromkeys("abcdefgh", 2))},
-            spmd.ShardingError,
-            "fewer mesh axes",
-        ),
         (
             {"pins": {"lm_head.wieght": "[tp, _]"}},
             spmd.ShardingError,

@@ -9,7 +9,7 @@ IMPOSSIBLE = 1e30
 
 
 def solve(problem, seconds=600.0, gap=0.0):
-    """(the best cost or None, whether HiGHS finished, its seconds). Building the model is not timed.
+    """(the best cost or None, whether HiGHS finished, its seconds without building the model).
 
     Each variable has a binary for each choice, and each edge a fraction for each possible pair,
     whose sums by row and by column must equal those binaries.

@@ -1,0 +1,40 @@
+"""`optimize` for training on H100s at 8,192 tokens a sequence, each in a new process."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from timing import Row, run_python
+
+_CASES = [
+    ("llama3-8b", 16, {"dp": 8, "tp": 8}, "80GB"),
+    ("llama3-8b", 64, {"dp": 8, "tp": 8}, "30GB"),
+    ("llama3-8b", 16, {"dp": 4, "cp": 2, "tp": 8}, "80GB"),
+    ("llama3-405b", 512, {"dp": 128, "tp": 8}, "80GB"),
+    ("llama3-405b", 1024, 1024, "80GB"),
+    ("mixtral-8x7b", 64, {"dp": 8, "tp": 8}, "80GB"),
+    ("nemotron-h-8b", 64, {"dp": 8, "tp": 8}, "80GB"),
+]
+_SCRIPT = """
+import time, spmd
+name, batch, mesh, memory = {}
+graph, start = spmd.models.load(name, batch), time.perf_counter()
+mesh = mesh if isinstance(mesh, int) else spmd.make_mesh(**mesh)
+plan = spmd.optimize(graph, mesh, memory=memory)
+seconds = time.perf_counter() - start
+peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM"))
+print([seconds, int(peak.split()[1]) / 1e3, plan.gap])
+"""
+
+
+def measure() -> Iterator[Row]:
+    for case in _CASES:
+        seconds, size, gap = run_python("-c", _SCRIPT.format(case))
+        name, batch, mesh, memory = case
+        shape = f"{mesh} devices" if isinstance(mesh, int) else "x".join(map(str, mesh.values()))
+        yield Row(
+            f"Planning {name}, batch {batch}, {shape}, {memory}",
+            "",
+            f"{seconds:.2f} s, {size:.0f} MB",
+            f"gap {gap:.2%}",
+        )

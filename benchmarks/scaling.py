@@ -1,0 +1,70 @@
+"""How costs grow with ranks, layers and distinct calls. The peer is the smaller case."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import spmd
+from timing import Row, compared, run_python, seconds_per_call
+
+_SIZE = """
+def size():
+    peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM"))
+    return int(peak.split()[1]) / 1e3
+"""
+_LAYERS = """
+import time, spmd
+from spmd.models._catalog import HYBRIDS
+layers, before = {}, size()
+graph = spmd.models.hybrid("*-" * layers, HYBRIDS["llama3-8b"][1], 16, 8192)
+mesh = spmd.make_mesh(dp=8, tp=8)
+def best(work):
+    starts = [time.process_time() for _ in range(6) if work()]
+    return min(b - a for a, b in zip(starts, starts[1:]))
+propagating = best(lambda: spmd.propagate(graph, mesh, training=True))
+planning = best(lambda: spmd.optimize(graph, mesh, memory=layers * 1e9))
+print([propagating, planning, size() - before])
+"""
+_CALLS = """
+import spmd
+mesh, rule, sizes = spmd.make_mesh(a=2, b=4), spmd.get_spmd_rule("matmul"), []
+y = mesh.spec("f32[16, 16@b]")
+for n in range(1, 10_000_001):
+    x = mesh.spec(f"f32[{2 * n}@({n},a), 16]")
+    rule.infer_forward(x, y), spmd.infer("matmul", x, y)
+    if n in (100_000, 10_000_000):
+        sizes.append(size())
+print(sizes)
+"""
+
+
+def _grown(work: str, peer: str, small: float, large: float) -> Row:
+    return compared(work, peer, small, large)._replace(ratio=f"{large / small:.2f}x as long")
+
+
+def measure() -> Iterator[Row]:
+    times = []
+    for mesh in (spmd.make_mesh(a=2, b=4), spmd.make_mesh(a=256, b=512)):
+        call = (
+            spmd.infer,
+            ("matmul", mesh.spec("f32[4096@a, 4096@b]"), mesh.spec("f32[4096, 4096@b]")),
+        )
+        times.append(min(seconds_per_call([call] * 5000) for _ in range(9)))
+    yield _grown("A rule call on 131,072 ranks", "8 ranks", *times)
+
+    few, many = (run_python("-c", _SIZE + _LAYERS.format(layers)) for layers in (32, 320))
+    yield _grown("Propagating 320 layers", "32 layers", few[0], many[0])
+    yield _grown("Planning 320 layers", "32 layers", few[1], many[1])
+    yield Row(
+        "Memory for both",
+        f"32 layers, {few[2]:.0f} MB",
+        f"{many[2]:.0f} MB",
+        f"{many[2] / few[2]:.1f}x as much",
+    )
+    early, late = run_python("-c", _SIZE + _CALLS)
+    yield Row(
+        "Memory after 10 million distinct calls",
+        f"100,000 calls, {early:.0f} MB",
+        f"{late:.0f} MB",
+        f"{late - early:+.1f} MB",
+    )

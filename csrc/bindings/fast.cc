@@ -1,0 +1,11 @@
+#include "bindings/fast.h"
+
+namespace spmd::python {
+
+void RaiseCurrentException() {
+  const py::cpp_function rethrow(
+      [thrown = std::current_exception()] { std::rethrow_exception(thrown); });
+  Py_XDECREF(PyObject_CallNoArgs(rethrow.ptr()));
+}
+
+}  // namespace spmd::python
