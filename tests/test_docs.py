@@ -1,41 +1,63 @@
-"""The examples in the README and docs run, and print what they show."""
+"""The examples in the README and docs run, in order, and print what they show.
+
+A `toml` or `python` block is a file, named in its first line.
+"""
 
 import doctest
 import re
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+import spmd
 from spmd._cli.main import main
 from support.shared import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def blocks(page):
+    return re.findall(r"^```(pycon|console|toml|python)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "pycon")], ids=lambda p: p.name)
-def test_python_examples(page):
-    text = "\n".join(blocks(page, "pycon"))
-    if "import torch" in text:
+def run_command(words):
+    if words[0] == "torchrun":
+        from support.scripts import run_on_ranks
+
+        print(run_on_ranks(int(words[2]), *words[3:]), end="")
+    else:
+        assert words[0] == "spmd" and main(words[1:]) == 0
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda p: p.name)
+def test_examples(page, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    if re.search("import torch|spmd verify", "".join(text for _, text in blocks(page))):
         pytest.importorskip("transformers")
-    test = doctest.DocTestParser().get_doctest(text, {}, page.name, str(page), 0)
+    session = "\n".join(text for language, text in blocks(page) if language == "pycon")
+    test = doctest.DocTestParser().get_doctest(session, {}, page.name, str(page), 0)
 
     assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test).failed == 0
+    for language, text in blocks(page):
+        if language in ("toml", "python"):
+            Path(text.splitlines()[0].removeprefix("# ")).write_text(text)
+        for example in re.split(r"^\$ ", text, flags=re.MULTILINE)[1:] if language == "console" else ():
+            command, _, shown = example.partition("\n")
+            run_command(shlex.split(command))
+            printed = capsys.readouterr().out
+            assert doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS), printed
 
 
-@pytest.mark.parametrize(
-    "block", [b for p in PAGES for b in blocks(p, "console")], ids=lambda b: b[2:30]
-)
-def test_command_examples(block, capsys):
-    command, _, shown = block.partition("\n")
-
-    assert main(shlex.split(command)[2:]) == 0
-    assert doctest.OutputChecker().check_output(shown, capsys.readouterr().out, doctest.ELLIPSIS)
+def test_links_lead_somewhere_and_the_api_page_has_every_name():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+            text = (page.parent / path if path else page).read_text()
+            headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+            assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
+    assert [name for name in spmd.__all__ if f"`{name}`" not in (ROOT / "docs/api.md").read_text()] == []
 
 
 def test_the_op_table_is_that_of_the_registry():

@@ -56,7 +56,8 @@ def surface():
             if inspect.isclass(value) and not issubclass(value, Exception):
                 members = [m for m in dir(value) if not m.startswith("_")]
                 for member in ["__init__"] * (name not in MADE_BY_FUNCTIONS) + members:
-                    yield f"{module.__name__}.{name}.{member}{describe(getattr(value, member), name, member)}"
+                    details = describe(getattr(value, member), name, member)
+                    yield f"{module.__name__}.{name}.{member}{details}"
     for command, parser in build_parser()._subparsers._group_actions[0].choices.items():
         yield " ".join(
             [
