@@ -20,7 +20,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page):
-    return re.findall(r"^```(pycon|console|toml|python)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    return re.findall(
+        r"^```(pycon|console|toml|python)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE
+    )
 
 
 def run_command(words):
@@ -44,7 +46,9 @@ def test_examples(page, tmp_path, monkeypatch, capsys):
     for language, text in blocks(page):
         if language in ("toml", "python"):
             Path(text.splitlines()[0].removeprefix("# ")).write_text(text)
-        for example in re.split(r"^\$ ", text, flags=re.MULTILINE)[1:] if language == "console" else ():
+        for example in (
+            re.split(r"^\$ ", text, flags=re.MULTILINE)[1:] if language == "console" else ()
+        ):
             command, _, shown = example.partition("\n")
             run_command(shlex.split(command))
             printed = capsys.readouterr().out
@@ -56,8 +60,12 @@ def test_links_lead_somewhere_and_the_api_page_has_every_name():
         for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
             text = (page.parent / path if path else page).read_text()
             headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
-            assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings]
-    assert [name for name in spmd.__all__ if f"`{name}`" not in (ROOT / "docs/api.md").read_text()] == []
+            assert not anchor or anchor in [
+                heading.lower().replace(" ", "-") for heading in headings
+            ]
+    assert [
+        name for name in spmd.__all__ if f"`{name}`" not in (ROOT / "docs/api.md").read_text()
+    ] == []
 
 
 def test_the_op_table_is_that_of_the_registry():

@@ -104,15 +104,33 @@ Candidates::Candidates(std::shared_ptr<const Graph> graph, const Dataflow& flow,
 void Candidates::FindOrigins() {
   for (const Value& value : graph_.values()) {
     const bool is_table =
-        value.kind == ValueKind::kConstant || NumElements(value.type.shape) <= kLargestTable;
+        value.kind != ValueKind::kParameter || NumElements(value.type.shape) <= kLargestTable;
     origins_.push_back(value.kind == ValueKind::kInput
                            ? (IsExact(value.type.dtype) ? kBookkeeping : kData)
                        : is_table && !value.takes_gradient ? kBookkeeping
                                                            : kWeights);
   }
+  SpreadOrigins();
+
+  // What leads to an output by itself is the graph's real work, even if it is all in integers.
+  for (const auto& [name, value] : graph_.outputs()) {
+    for (ValueIds work = {value}; !work.empty();) {
+      const int next = work.back();
+      work.pop_back();
+      if (!is_bookkeeping(next)) continue;
+      origins_[next] = kData;
+      if (const int node = graph_.values()[next].node; node >= 0)
+        work.append(graph_.nodes()[node].inputs);
+    }
+  }
+  SpreadOrigins();
+}
+
+void Candidates::SpreadOrigins() {
   for (const Node& node : graph_.nodes()) {
     const Signature& sig = node.op->sig;
     Origin origin = kBookkeeping;
+    for (int value : node.outputs) origin = std::max(origin, origins_[value]);
     for (int value : node.inputs) origin = std::max(origin, origins_[value]);
     // An embedding turns indices into data, and a real product is never bookkeeping.
     const bool takes_indices = std::ranges::any_of(

@@ -41,6 +41,7 @@ class Candidates {
   using Strides = SmallVector<std::pair<int, int64_t>, 2>;  // Factors, and blocks outside a cut.
 
   void FindOrigins();
+  void SpreadOrigins();
   void FindStrides();
   void SpreadStride(int value, Cut cut);
   std::vector<Strategy> Enumerate(int node) const;

@@ -5,17 +5,24 @@
 namespace spmd {
 namespace {
 
+// Beside a float input, an integer one holds indices or labels.
 bool Contracts(const Signature& sig) {
+  const bool is_exact = IsExact(sig.outputs[0].type.dtype);
   for (int factor = 0; factor < sig.factors.size(); ++factor) {
-    const auto has_it = [&](const OperandInfo& input) { return input.Has(factor) && !IsExact(input.type.dtype); };
-    if (sig.factors[factor].kind == FactorKind::kReduce && std::ranges::count_if(sig.inputs, has_it) > 1) return true;
+    const auto has_it = [&](const OperandInfo& input) {
+      return input.Has(factor) && IsExact(input.type.dtype) == is_exact;
+    };
+    if (sig.factors[factor].kind == FactorKind::kReduce &&
+        std::ranges::count_if(sig.inputs, has_it) > 1)
+      return true;
   }
   return false;
 }
 
 double Flops(const Signature& sig, const Strategy& strategy, const Mesh& mesh) {
   const auto local = [&](int factor) {
-    return static_cast<double>(LargestShard(sig.factors[factor].size, strategy.factors.CutsOf(factor), mesh));
+    return static_cast<double>(
+        LargestShard(sig.factors[factor].size, strategy.factors.CutsOf(factor), mesh));
   };
   double total = 0;
   for (const Effort::Multiplication& product : sig.effort.multiplications) {
@@ -25,18 +32,23 @@ double Flops(const Signature& sig, const Strategy& strategy, const Mesh& mesh) {
   }
   if (sig.effort.multiplications.empty() && Contracts(sig)) {
     total = 1;
-    for (int factor = 0; factor < sig.factors.size(); ++factor) total *= sig.factors[factor].is_used ? local(factor) : 1;
+    for (int factor = 0; factor < sig.factors.size(); ++factor)
+      total *= sig.factors[factor].is_used ? local(factor) : 1;
   }
   return 2 * total;
 }
 
 bool IsTable(const Signature& sig, const OperandInfo& input) {
-  return !Multiplies(sig) && std::ranges::any_of(input.parts, [&](const Part& part) { return sig.factors[part.factor].kind == FactorKind::kLookup; });
+  return !Multiplies(sig) && std::ranges::any_of(input.parts, [&](const Part& part) {
+    return sig.factors[part.factor].kind == FactorKind::kLookup;
+  });
 }
 
 }  // namespace
 
-bool Multiplies(const Signature& sig) { return !sig.effort.multiplications.empty() || Contracts(sig); }
+bool Multiplies(const Signature& sig) {
+  return !sig.effort.multiplications.empty() || Contracts(sig);
+}
 
 int64_t CostModel::NodesSpanned(AxisSet axes) {
   const auto [known, is_new] = nodes_spanned_.try_emplace(axes.bits(), 1);
@@ -60,23 +72,27 @@ int64_t CostModel::NodesSpanned(AxisSet axes) {
 
 double CostModel::Collective(StepKind kind, AxisSet axes, double bytes) {
   const int64_t count = mesh_.size(axes), nodes = NodesSpanned(axes);
-  const double rounds = kind == StepKind::kPermute ? 1 : std::bit_width(static_cast<uint64_t>(count - 1));
+  const double rounds =
+      kind == StepKind::kPermute ? 1 : std::bit_width(static_cast<uint64_t>(count - 1));
   const double inside = bytes / cluster_.inside.bandwidth;
   if (nodes == 1) return rounds * cluster_.inside.latency + inside;
   // A ring leaves each node once, and the group's members there share that hop among their links.
   // In an all-to-all, each sends its own pieces to other nodes.
   const double members = static_cast<double>(count) / static_cast<double>(nodes);
   double crossing = bytes / members;
-  if (kind == StepKind::kAllToAll) crossing = bytes * (count - members) / static_cast<double>(count - 1);
+  if (kind == StepKind::kAllToAll)
+    crossing = bytes * (count - members) / static_cast<double>(count - 1);
   if (kind == StepKind::kPermute) crossing = bytes;
-  return rounds * cluster_.between.latency + std::max(inside, crossing / cluster_.between.bandwidth);
+  return rounds * cluster_.between.latency +
+         std::max(inside, crossing / cluster_.between.bandwidth);
 }
 
 Seconds CostModel::Move(const TensorType& type, std::span<const Step> steps) {
   Seconds seconds;
   for (const Step& step : steps) {
     if (IsCollective(step.kind)) {
-      seconds.communication += Collective(step.kind, step.axes, EstimateBytes(step.kind, step.axes, step.from, type, mesh_));
+      seconds.communication += Collective(
+          step.kind, step.axes, EstimateBytes(step.kind, step.axes, step.from, type, mesh_));
     } else if (step.kind == StepKind::kPad) {
       seconds.compute += Bytes(type, step.to) / cluster_.memory_bandwidth;
     }
@@ -84,7 +100,8 @@ Seconds CostModel::Move(const TensorType& type, std::span<const Step> steps) {
   return seconds;
 }
 
-double CostModel::Roofline(const Signature& sig, const Strategy& strategy, int products, double bytes) const {
+double CostModel::Roofline(const Signature& sig, const Strategy& strategy, int products,
+                           double bytes) const {
   const double rate = cluster_.flops[static_cast<int>(sig.outputs[0].type.dtype)];
   return std::max(products * Flops(sig, strategy, mesh_) / rate, bytes / cluster_.memory_bandwidth);
 }
@@ -95,36 +112,44 @@ double CostModel::Statistics(const Signature& sig, const Strategy& strategy, boo
     const AxisSet axes = StatisticAxes(statistic, strategy, mesh_);
     if (axes.empty() || (is_backward && !statistic.has_gradient())) continue;
     const TensorType buffer = StatisticBuffer(sig, statistic, strategy, mesh_);
-    seconds += Collective(StepKind::kAllReduce, axes, EstimateBytes(StepKind::kAllReduce, axes, {}, buffer, mesh_));
+    seconds += Collective(StepKind::kAllReduce, axes,
+                          EstimateBytes(StepKind::kAllReduce, axes, {}, buffer, mesh_));
   }
   return seconds;
 }
 
-Seconds CostModel::Forward(const Graph& graph, const Dataflow& flow, int node, const Strategy& strategy) {
+Seconds CostModel::Forward(const Graph& graph, const Dataflow& flow, int node,
+                           const Strategy& strategy) {
   if (flow.is_view(node)) return {};
   const Signature& sig = graph.nodes()[node].op->sig;
   double written = 0, read = 0;
-  for (int i = 0; i < sig.outputs.size(); ++i) written += Bytes(sig.outputs[i].type, OutputLayout(sig, i, strategy));
+  for (int i = 0; i < sig.outputs.size(); ++i)
+    written += Bytes(sig.outputs[i].type, OutputLayout(sig, i, strategy));
   for (int i = 0; i < sig.inputs.size(); ++i) {
     const double bytes = Bytes(sig.inputs[i].type, InputLayout(sig, i, strategy));
     read += IsTable(sig, sig.inputs[i]) ? std::min(bytes, written) : bytes;
   }
-  return {Roofline(sig, strategy, 1, read + written + SavedCopyBytes(sig, strategy)), Statistics(sig, strategy, false)};
+  return {Roofline(sig, strategy, 1, read + written + SavedCopyBytes(sig, strategy)),
+          Statistics(sig, strategy, false)};
 }
 
-Seconds CostModel::Backward(const Graph& graph, const Dataflow& flow, int node, const Strategy& strategy) {
+Seconds CostModel::Backward(const Graph& graph, const Dataflow& flow, int node,
+                            const Strategy& strategy) {
   if (flow.is_view(node) || !flow.is_differentiated(node)) return {};
   const Signature& sig = graph.nodes()[node].op->sig;
   double bytes = SavedCopyBytes(sig, strategy);
   int products = 0;
   for (int i = 0; i < sig.outputs.size(); ++i) {
-    bytes += (1 + flow.saves_output(node)) * Bytes(sig.outputs[i].type, OutputLayout(sig, i, strategy));
+    bytes +=
+        (1 + flow.saves_output(node)) * Bytes(sig.outputs[i].type, OutputLayout(sig, i, strategy));
   }
   for (int i = 0; i < sig.inputs.size(); ++i) {
-    bytes += (flow.gives_gradient(node, i) + flow.saves_input(node, i)) * Bytes(sig.inputs[i].type, InputLayout(sig, i, strategy));
+    bytes += (flow.gives_gradient(node, i) + flow.saves_input(node, i)) *
+             Bytes(sig.inputs[i].type, InputLayout(sig, i, strategy));
     products += flow.gives_gradient(node, i) && !sig.inputs[i].is_addend;
   }
-  return {Roofline(sig, strategy, std::min(products, 2), bytes), flow.gives_gradient(node, 0) ? Statistics(sig, strategy, true) : 0};
+  return {Roofline(sig, strategy, std::min(products, 2), bytes),
+          flow.gives_gradient(node, 0) ? Statistics(sig, strategy, true) : 0};
 }
 
 double CostModel::OptimizerBytes(const TensorType& type, const Layout& layout) const {
@@ -132,9 +157,15 @@ double CostModel::OptimizerBytes(const TensorType& type, const Layout& layout) c
   return Bytes(wide, layout) * (cluster_.optimizer_states + (wide.dtype != type.dtype));
 }
 
+double CostModel::UpdateBytes(const TensorType& type, const Layout& layout) const {
+  return std::min(OptimizerBytes(type, layout), 2 * Bytes({type.shape, DType::kF32}, layout));
+}
+
 double CostModel::SavedCopyBytes(const Signature& sig, const Strategy& strategy) const {
   const int input = sig.effort.saved_copy;
-  return input < 0 ? 0 : Bytes({sig.inputs[input].type.shape, sig.effort.saved_dtype}, InputLayout(sig, input, strategy));
+  return input < 0 ? 0
+                   : Bytes({sig.inputs[input].type.shape, sig.effort.saved_dtype},
+                           InputLayout(sig, input, strategy));
 }
 
 }  // namespace spmd

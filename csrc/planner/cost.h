@@ -27,7 +27,9 @@ struct Seconds {
   double compute = 0, communication = 0;
 
   double total() const { return compute + communication; }
-  void operator+=(const Seconds& other) { compute += other.compute, communication += other.communication; }
+  void operator+=(const Seconds& other) {
+    compute += other.compute, communication += other.communication;
+  }
 };
 
 // Whether the op multiplies matrices, in one form or another.
@@ -38,7 +40,9 @@ class CostModel {
   CostModel(const Cluster& cluster, const Mesh& mesh) : cluster_(cluster), mesh_(mesh) {}
 
   const Mesh& mesh() const { return mesh_; }
-  double Bytes(const TensorType& type, const Layout& layout) const { return EstimateShardBytes(type, layout, mesh_); }
+  double Bytes(const TensorType& type, const Layout& layout) const {
+    return EstimateShardBytes(type, layout, mesh_);
+  }
 
   double Collective(StepKind kind, AxisSet axes, double bytes);
   Seconds Move(const TensorType& type, std::span<const Step> steps);
@@ -47,6 +51,8 @@ class CostModel {
 
   // The optimizer's states and, for a parameter narrower than f32, a master copy. All are f32.
   double OptimizerBytes(const TensorType& type, const Layout& layout) const;
+  // Unfused, the optimizer makes two temporaries for each parameter in turn.
+  double UpdateBytes(const TensorType& type, const Layout& layout) const;
   // What an op keeps for backward besides its operands.
   double SavedCopyBytes(const Signature& sig, const Strategy& strategy) const;
 

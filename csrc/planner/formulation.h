@@ -97,6 +97,7 @@ class Formulation {
   std::vector<End> givers_;  // By value: where its users take it from.
   // Each value's root is the first in its chain of views, and the last to have its size.
   std::vector<int> roots_, savers_, last_uses_;
+  int largest_parameter_ = -1;
   int reserve_variable_;
   std::unordered_map<uint64_t, Table> node_costs_, node_usages_;
   std::unordered_map<uint64_t, PortsPtr> ports_;

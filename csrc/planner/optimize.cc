@@ -9,7 +9,7 @@
 namespace spmd {
 namespace {
 
-constexpr int kMostRounds = 10, kMostMoments = 4, kMostBisections = 6;
+constexpr int kMostRounds = 8, kMostMoments = 4, kMostBisections = 6;
 constexpr double kFairGap = 0.01;
 
 class Planner {

@@ -17,6 +17,7 @@ from spmd._plan.propagate import checked_pins
 from spmd._text.files import Pathlike
 from spmd._text.units import format_bytes
 
+_FAIR_GAP = 0.01
 _MOST_DEVICES, _LARGEST_INNER_AXIS = 1 << 20, 64
 
 
@@ -49,6 +50,17 @@ def _refusal(plan: Plan) -> NoPlanFitsError:
     )
     error.plan = plan
     return error
+
+
+def _or_a_recipe(plan: Plan, seconds: float) -> Plan:
+    """Where buffers leave a wide gap, a narrower search may do better."""
+    if plan.pins or (plan.gap or 0) <= _FAIR_GAP or seconds <= 0:
+        return plan
+    cores = search.recipe_plans(plan.graph, plan.mesh, plan.cluster, plan.training, seconds)
+    others = (
+        Plan(plan.graph, plan.mesh, core, plan.cluster, {}, plan._bound) for core in cores.values()
+    )
+    return min([plan, *(other for other in others if other.fits)], key=lambda each: each.time)
 
 
 def optimize(
@@ -92,6 +104,7 @@ def optimize(
     plans.sort(key=lambda plan: (0, plan.time) if plan.fits else (1, plan.memory))
     if not plans[0].fits:
         raise _refusal(plans[0])
+    plans[0] = _or_a_recipe(plans[0], deadline - time.monotonic())
     if is_count:
         plans[0].meshes = [search.Alternative(str(p.mesh), p.time, p.memory, p.fits) for p in plans]
     return plans[0]

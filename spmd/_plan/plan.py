@@ -150,7 +150,8 @@ class Plan:
     @functools.cached_property
     def recipes(self) -> list[search.Alternative]:
         """The usual ways to parallelise, on this mesh and at these costs, without the pins."""
-        return search.recipes(self.graph, self.mesh, self.cluster, self.training)
+        plans = search.recipe_plans(self.graph, self.mesh, self.cluster, self.training)
+        return [search.measure(name, plan, self.cluster) for name, plan in plans.items()]
 
     def explain(self, name: str) -> str:
         """Why the tensors that a name or glob matches lie as they do, and the next best way."""

@@ -65,7 +65,9 @@ def map_on_cores(
             cancelled.set()
 
 
-def recipes(graph: Graph, mesh: ProcessMesh, cluster: Cluster, training: bool) -> list[Alternative]:
+def recipe_plans(
+    graph: Graph, mesh: ProcessMesh, cluster: Cluster, training: bool, seconds: float = TIME_LIMIT
+) -> dict[str, _core.Plan]:
     """Each recipe at its best: the planner settles what it leaves open, such as recomputation."""
     axes = [name for name, size in zip(mesh.dim_names, mesh.shape, strict=True) if size > 1]
     tensor = [name for name in axes if name.lower() in _TENSOR_AXES] or axes[-1:]
@@ -76,10 +78,9 @@ def recipes(graph: Graph, mesh: ProcessMesh, cluster: Cluster, training: bool) -
     if tensor and data:
         known["FSDP + tensor parallel"] = data, True
 
-    def attempt(name: str, is_cancelled: IsCancelled) -> Alternative:
-        plan, _ = request(graph, mesh, cluster, {}, training, known[name]).optimize(
-            TIME_LIMIT, is_cancelled
-        )
-        return measure(name, plan, cluster)
+    def attempt(name: str, is_cancelled: IsCancelled) -> _core.Plan:
+        return request(graph, mesh, cluster, {}, training, known[name]).optimize(
+            seconds, is_cancelled
+        )[0]
 
-    return map_on_cores(attempt, list(known))
+    return dict(zip(known, map_on_cores(attempt, list(known)), strict=True))

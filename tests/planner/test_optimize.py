@@ -106,6 +106,15 @@ def test_replicated_work_is_not_charged_an_all_reduce():
     assert plan.collectives == [] and plan.gap < 1e-9
 
 
+def test_a_graph_of_integers_is_planned_like_any_other():
+    mesh = spmd.make_mesh(x=2)
+    graph = spmd.trace(lambda x: x * 3 + 1, mesh.spec("i32[4096, 4096]"))
+
+    plan = spmd.optimize(graph, mesh, memory="110MB", training=False)
+
+    assert "@x" in str(plan["x"]) and plan.gap < 1e-9
+
+
 def test_pins_are_honoured_and_the_answer_is_deterministic():
     pins = {
         "*.q_proj.weight": "[_, (tp,dp)]",
