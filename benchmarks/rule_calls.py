@@ -45,7 +45,7 @@ def measure() -> Iterator[Row]:
         )
 
     rounds = []
-    for factor in range(2, 2 + 3 * ROUNDS):
-        fresh = [_scaled(call, factor) for call in core]
+    for first in range(2, 2 + 10 * ROUNDS, 10):
+        fresh = [_scaled(call, factor) for factor in range(first, first + 10) for call in core]
         rounds.append([seconds_per_call(prepared(engine, fresh)) for engine in engines])
     yield compared("A rule call, never seen before", "Paddle", *map(min, zip(*rounds, strict=True)))

@@ -1,6 +1,6 @@
 """The solver beside HiGHS, on the planner's own tables for Llama-3-8B on 8 x 8, to the same gap.
 
-HiGHS gets two minutes. Where it does not finish, the ratio is a lower bound.
+HiGHS gets a minute. Where it does not finish, the ratio is a lower bound.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from spmd._plan import search
 from spmd.models._catalog import HYBRIDS
 from timing import Row, compared
 
-SECONDS, GAP = 120, 0.005
+SECONDS, GAP = 60, 0.005
 
 
 def measure() -> Iterator[Row]:

@@ -283,18 +283,44 @@ class Router {
   std::vector<Step>* best_steps_;
 };
 
+// The table's one step, if a single axis changes and shares no dim. This is the usual case.
+std::optional<StepKind> DirectStep(const TensorType& type, const Layout& from, const Layout& to,
+                                   AxisSet axes, const Mesh& mesh) {
+  if (axes.size() != 1 || !mesh.unit_axes().empty()) return std::nullopt;
+  const int axis = *axes.begin();
+  const Cut *before = from.Find(axis), *after = to.Find(axis);
+  for (const Layout* layout : {&from, &to}) {
+    for (const Cut& cut : layout->cuts) {
+      const bool shares = (before && before->dim == cut.dim && *before != cut) ||
+                          (after && after->dim == cut.dim && *after != cut);
+      if (shares || !IsEven({&cut, 1}, type.shape[cut.dim], mesh)) return std::nullopt;
+    }
+  }
+  if (to.partial.contains(axis))
+    return from.partial.contains(axis) ? std::nullopt : std::optional(StepKind::kPad);
+  if (from.partial.contains(axis)) return after ? StepKind::kReduceScatter : StepKind::kAllReduce;
+  return !before ? StepKind::kSlice : after ? StepKind::kAllToAll : StepKind::kAllGather;
+}
+
 }  // namespace
 
 std::vector<Step> ReshardSteps(const TensorType& type, const Layout& from, const Layout& to,
                                const Mesh& mesh) {
   std::vector<Step> steps;
-  if (from != to) Router(type, from, to, mesh, &steps);
+  if (from == to) return steps;
+  const AxisSet axes = DifferingAxes(from, to);
+  if (const auto kind = DirectStep(type, from, to, axes, mesh)) return {{*kind, axes, from, to}};
+  Router(type, from, to, mesh, &steps);
   return steps;
 }
 
 Traffic ReshardTraffic(const TensorType& type, const Layout& from, const Layout& to,
                        const Mesh& mesh) {
-  return from == to ? Traffic() : Router(type, from, to, mesh, nullptr).traffic();
+  if (from == to) return {};
+  const AxisSet axes = DifferingAxes(from, to);
+  if (const auto kind = DirectStep(type, from, to, axes, mesh))
+    return {EstimateBytes(*kind, axes, from, type, mesh), IsCollective(*kind)};
+  return Router(type, from, to, mesh, nullptr).traffic();
 }
 
 }  // namespace spmd

@@ -78,7 +78,7 @@ class Search {
 
   Strategy Run() {
     SmallVector<Roles, 3> roles;
-    for (int axis : mesh_.axes()) roles.push_back(RolesOf(axis));
+    for (int axis : mesh_.axes()) AddRoles(axis, roles.emplace_back());
     SmallVector<const Layout*, 4> wanted;
     for (const Want& want : situation_.outputs) wanted.push_back(&want.layout);
     Strategy best = Merge(sig_, mesh_, situation_.inputs, wanted);
@@ -119,8 +119,7 @@ class Search {
 
  private:
   // The roles that the operands give an axis come first, so that they win ties.
-  Roles RolesOf(int axis) {
-    Roles roles;
+  void AddRoles(int axis, Roles& roles) {
     const auto add = [&](Role role) {
       if (!roles.contains(role)) roles.push_back(role);
     };
@@ -155,7 +154,6 @@ class Search {
         if (sig_.factors[factor].kind != FactorKind::kWhole) add({Role::kCut, factor});
       }
     }
-    return roles;
   }
 
   void Narrow(std::vector<Strategy>& beam) const {

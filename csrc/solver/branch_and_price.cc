@@ -52,9 +52,10 @@ class Search {
     Relax(root);
     const double root_bound = root.bound, root_price = price_, root_work = work_;
     double closed_bound = kInfinity;
+    // A branch takes about half the root's work, so none is begun with less than that left.
     std::priority_queue<Branch> open;
     open.push(std::move(root));
-    while (!open.empty() && !IsClosed(open.top()) && work_ - root_work < budget_.work &&
+    while (!open.empty() && !IsClosed(open.top()) && work_ - root_work / 2 < budget_.work &&
            open.size() < kMostBranches && !budget_.is_late()) {
       const Branch parent = open.top();
       open.pop();
@@ -63,7 +64,9 @@ class Search {
         const Restriction restriction = {variable, parent.points[0]->choices[variable], side == 0};
         Branch child = parent;
         child.restrictions.push_back(restriction);
-        std::erase_if(child.points, [&](const auto& point) { return !restriction.Allows(point->choices[variable]); });
+        std::erase_if(child.points, [&](const auto& point) {
+          return !restriction.Allows(point->choices[variable]);
+        });
         Relax(child);
         if (IsClosed(child)) closed_bound = std::min(closed_bound, child.bound);
         if (!IsClosed(child)) open.push(std::move(child));
@@ -76,7 +79,9 @@ class Search {
   }
 
  private:
-  bool IsClosed(const Branch& branch) const { return branch.bound * (1 + budget_.gap + kRounding) >= best_.cost; }
+  bool IsClosed(const Branch& branch) const {
+    return branch.bound * (1 + budget_.gap + kRounding) >= best_.cost;
+  }
 
   void Offer(const Assignment& choices, double cost) {
     if (cost < std::min(best_.cost, kImpossible)) best_.choices = choices, best_.cost = cost;
@@ -92,9 +97,12 @@ class Search {
       }
     }
     Assignment choices(problem_.size());
-    work_ += elimination_.Minimize(costs, choices, budget_.poll, threads_) + 10 * static_cast<double>(costs.size() + prices.size());
-    const bool obeys = std::ranges::all_of(branch.restrictions, [&](const Restriction& r) { return r.Allows(choices[r.variable]); });
-    auto point = std::make_shared<const Point>(Point{choices, obeys ? problem_.Cost(choices) : kImpossible, problem_.Profile(choices)});
+    work_ += elimination_.Minimize(costs, choices, budget_.poll, threads_) +
+             10 * static_cast<double>(costs.size() + prices.size());
+    const bool obeys = std::ranges::all_of(
+        branch.restrictions, [&](const Restriction& r) { return r.Allows(choices[r.variable]); });
+    auto point = std::make_shared<const Point>(
+        Point{choices, obeys ? problem_.Cost(choices) : kImpossible, problem_.Profile(choices)});
     if (std::ranges::max(point->profile) <= problem_.limit) Offer(choices, point->cost);
     return point;
   }
@@ -118,12 +126,14 @@ class Search {
     const LinearOptimum optimum = MaximizeFirst(std::move(rows));
     weights.assign(optimum.duals.begin(), optimum.duals.begin() + std::ssize(branch.points));
     Table prices(problem_.time_count());
-    for (size_t i = 0; i < branch.times.size(); ++i) prices[branch.times[i]] = optimum.x[i + 1] * highest * scale / unit;
+    for (size_t i = 0; i < branch.times.size(); ++i)
+      prices[branch.times[i]] = optimum.x[i + 1] * highest * scale / unit;
     return prices;
   }
 
   // The point's cost plus the price of its excess, and the most that rounding may have added.
-  std::pair<double, double> PricedCost(const Branch& branch, const Point& point, const Table& prices) const {
+  std::pair<double, double> PricedCost(const Branch& branch, const Point& point,
+                                       const Table& prices) const {
     double cost = point.cost, error = 0;
     for (int time : branch.times) {
       cost += prices[time] * (point.profile[time] - problem_.limit);
@@ -141,13 +151,16 @@ class Search {
     }
     const double scale = branch.points[0]->cost > 0 ? branch.points[0]->cost : 1;
     double highest = 1;
-    for (int round = 0; round < kMostPricings && !IsClosed(branch) && !(best_.fits() && budget_.is_late()); ++round) {
+    for (int round = 0;
+         round < kMostPricings && !IsClosed(branch) && !(best_.fits() && budget_.is_late());
+         ++round) {
       prices = ProposePrices(branch, scale, highest, weights);
       Table mix(problem_.time_count());
       double expected = kInfinity;
       for (size_t i = 0; i < weights.size(); ++i) {
         expected = std::min(expected, PricedCost(branch, *branch.points[i], prices).first);
-        for (size_t time = 0; time < mix.size() && weights[i] > 0; ++time) mix[time] += weights[i] * branch.points[i]->profile[time];
+        for (size_t time = 0; time < mix.size() && weights[i] > 0; ++time)
+          mix[time] += weights[i] * branch.points[i]->profile[time];
       }
       const int peak = static_cast<int>(std::ranges::max_element(mix) - mix.begin());
       const bool overflows = mix[peak] > problem_.limit * (1 + 1e-9);
@@ -193,8 +206,12 @@ class Search {
     Points starts = support;
     // With several prices, every point of the mix may overflow at some time.
     for (double factor : {1.05, 1.3, 2.0, 8.0}) {
-      const auto fits = [&](const auto& point) { return std::ranges::max(point->profile) <= problem_.limit; };
-      if (!branch.restrictions.empty() || std::ranges::any_of(starts, fits) || (best_.fits() && budget_.is_late())) break;
+      const auto fits = [&](const auto& point) {
+        return std::ranges::max(point->profile) <= problem_.limit;
+      };
+      if (!branch.restrictions.empty() || std::ranges::any_of(starts, fits) ||
+          (best_.fits() && budget_.is_late()))
+        break;
       Table higher = prices;
       for (double& price : higher) price *= factor;
       starts.push_back(Minimize(branch, higher));
@@ -213,7 +230,8 @@ class Search {
   // The variable whose usage differs most within the mix, else any that has a choice left, else -1.
   int ChooseVariable(const Branch& branch) const {
     std::vector<int> left;
-    for (int index = 0; index < problem_.size(); ++index) left.push_back(problem_.variable(index).size);
+    for (int index = 0; index < problem_.size(); ++index)
+      left.push_back(problem_.variable(index).size);
     for (const Restriction& restriction : branch.restrictions) {
       left[restriction.variable] = restriction.is_required ? 1 : left[restriction.variable] - 1;
     }
@@ -228,7 +246,8 @@ class Search {
         for (const Problem::Usage& usage : problem_.variable(index).usages) {
           const Table& table = problem_.table(usage.table);
           for (int time : branch.times) {
-            if (usage.begin <= time && time < usage.end) spread += std::abs(table[point->choices[index]] - table[first]);
+            if (usage.begin <= time && time < usage.end)
+              spread += std::abs(table[point->choices[index]] - table[first]);
           }
         }
       }
@@ -249,7 +268,8 @@ class Search {
 
 }  // namespace
 
-Solution BranchAndPrice(const Problem& problem, const Elimination& elimination, const Budget& budget) {
+Solution BranchAndPrice(const Problem& problem, const Elimination& elimination,
+                        const Budget& budget) {
   return Search(problem, elimination, budget).Run();
 }
 

@@ -69,9 +69,10 @@ std::vector<int> Elimination::Order(std::span<const int> free, double most_work,
   }
 
   std::vector<int> order;
+  std::queue<Entry> round;  // Equally good steps, which all go before any that they make possible.
   while (true) {
     int id = -1;
-    const bool holds = queue.empty();
+    const bool holds = queue.empty() && round.empty();
     if (holds) {
       std::erase_if(left, [&](int other) { return vertices[other].is_done; });
       if (left.empty()) return order;
@@ -84,8 +85,14 @@ std::vector<int> Elimination::Order(std::span<const int> free, double most_work,
       }
       holds_none_ = false;
     } else {
-      const Entry top = queue.top();
-      queue.pop();
+      for (bool is_new = round.empty(); is_new && !queue.empty(); queue.pop()) {
+        if (!round.empty() &&
+            (queue.top()[0] != round.front()[0] || queue.top()[1] != round.front()[1]))
+          break;
+        round.push(queue.top());
+      }
+      const Entry top = round.front();
+      round.pop();
       if (vertices[id = top[2]].version != top[3]) continue;
       order.push_back(vertices[id].variable);
     }
