@@ -8,6 +8,8 @@ namespace spmd::python {
 
 // What infer_forward or infer_backward returns.
 struct Answer {
+  Answer() {}  // Spares zeroing the inline buffers.
+
   static constexpr int kSingle = -1;
 
   MeshPtr mesh;
@@ -21,13 +23,16 @@ struct Answer {
 class CallKey {
  public:
   CallKey() {}
-  void AddWord(int64_t word) {
-    words_.push_back(word);
-    hash_ = (hash_ ^ word) * 0x9E3779B97F4A7C15 + (hash_ >> 29);
-  }
+  void AddWord(int64_t word) { words_.push_back(word); }
   // Says whether the value is of a kind that a key can hold.
   bool Add(py::handle value, int depth = 0);
 
+  // Call it after the last word.
+  void Seal() {
+    uint64_t hash = 0;
+    for (int64_t word : words_) hash = (std::rotl(hash, 23) ^ word) * 0x9E3779B97F4A7C15;
+    hash_ = hash;
+  }
   uint64_t hash() const { return hash_; }
   std::span<const int64_t> words() const { return words_; }
 

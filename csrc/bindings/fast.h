@@ -57,6 +57,12 @@ class Instances {
   template <class... Args>
   static py::object Make(Args&&... args) {
     static PyTypeObject* const type = Prepare();
+    if (spare_count_ > 0) {
+      PyObject* object = spares_[spare_count_ - 1];
+      new (ValueOf(object)) T{std::forward<Args>(args)...};
+      --spare_count_;
+      return py::reinterpret_steal<py::object>(PyObject_Init(object, type));
+    }
     std::unique_ptr<T> value(new T{std::forward<Args>(args)...});
     PyObject* object = type->tp_alloc(type, 0);
     if (!object) throw py::error_already_set();
@@ -68,6 +74,10 @@ class Instances {
   }
 
  private:
+  static T* ValueOf(PyObject* object) {
+    return static_cast<T*>(reinterpret_cast<py::detail::instance*>(object)->simple_value_holder[0]);
+  }
+
   static PyTypeObject* Prepare() {
     auto* type = reinterpret_cast<PyTypeObject*>(py::type::of<T>().ptr());
     usual_release_ = std::exchange(type->tp_dealloc, &Release);
@@ -81,12 +91,20 @@ class Instances {
         !instance->simple_holder_constructed || instance->weakrefs || instance->has_patients) {
       return usual_release_(object);
     }
-    delete static_cast<T*>(instance->simple_value_holder[0]);
-    type->tp_free(object);
+    ValueOf(object)->~T();
+    if (spare_count_ < spares_.size()) {
+      spares_[spare_count_++] = object;
+    } else {
+      ::operator delete(ValueOf(object));
+      type->tp_free(object);
+    }
     Py_DECREF(type);
   }
 
   static inline destructor usual_release_ = nullptr;
+  static inline std::array<PyObject*, 16>
+      spares_;  // Released, with room for a value. The GIL guards them.
+  static inline size_t spare_count_ = 0;
 };
 
 }  // namespace spmd::python

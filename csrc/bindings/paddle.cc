@@ -49,7 +49,8 @@ class PaddleCall : public SpecCall {
  public:
   PaddleCall(const Rule& rule, bool is_backward, const FastArguments& args)
       : schema_(rule.overloads[0].schema) {
-    Handles given(args.positional.begin(), args.positional.end());
+    Handles& given = positional_;
+    given.append(args.positional);
     py::handle attrs;
     if (!given.empty() && PyDict_Check(given.back().ptr())) {
       attrs = given.back();
@@ -59,16 +60,17 @@ class PaddleCall : public SpecCall {
         !schema_.params.empty() && schema_.params[0].type == ParamType::kTensorList;
     if (given.size() == 1 + is_backward && IsListOrTuple(given[0]) && IsListOrTuple(given.back())) {
       if (is_backward) AppendItems(outputs_, given[1]);
-      const bool is_flat = PySequence_Fast_GET_SIZE(given[0].ptr()) == 0 ||
-                           !IsListOrTuple(PySequence_Fast_GET_ITEM(given[0].ptr(), 0));
+      const py::handle inputs = given[0];
+      given.clear();
+      const bool is_flat = PySequence_Fast_GET_SIZE(inputs.ptr()) == 0 ||
+                           !IsListOrTuple(PySequence_Fast_GET_ITEM(inputs.ptr(), 0));
       if (is_variadic && is_flat) {
-        positional_.push_back(given[0]);
+        positional_.push_back(inputs);
       } else {
-        AppendItems(positional_, given[0]);
+        AppendItems(positional_, inputs);
       }
-    } else {
-      positional_ = std::move(given);
-      if (is_backward) TakeOutputs();
+    } else if (is_backward) {
+      TakeOutputs();
     }
     for (int i = 0; i < positional_.size(); ++i) Add(IsAbsent(i) ? Py_None : positional_[i]);
     if (attrs) AddKeywords(py::reinterpret_borrow<py::dict>(attrs));
@@ -112,7 +114,8 @@ class PaddleCall : public SpecCall {
 
   // The inputs' attrs, nested and spaced as the inputs were, and the outputs' attrs.
   Answer Reply(const Op& op, const Strategy& strategy) const {
-    Answer answer = {mesh(op)};
+    Answer answer;
+    answer.mesh = mesh(op);
     const std::span<const Operand> operands = op.call.inputs();
     const bool takes_outputs = TakesOutputs(schema_);
     auto next = operands.begin();
@@ -191,6 +194,7 @@ py::object Infer(PyObject* object, const FastArguments& args) {
   const bool is_cacheable =
       !rule->overloads[0].schema.is_custom && std::ranges::all_of(args.positional, add) &&
       std::ranges::all_of(args.names, add) && std::ranges::all_of(args.values, add);
+  key.Seal();
   if (const auto known = is_cacheable ? cache.Find(key) : nullptr) return known->ToPython();
   Answer answer = Solve(rule, kIsBackward, args);
   py::tuple result = answer.ToPython();
