@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.21)
 project(spmd VERSION 0.1.0 LANGUAGES CXX)
 
-option(SPMD_PYTHON "Build the Python module, in place of installing the C++ library" ${SKBUILD})
+option(SPMD_PYTHON "Build the Python module, in place of installing the C++ library" OFF)
 option(SPMD_WERROR "Treat compiler warnings as errors" OFF)
 option(SPMD_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
