@@ -10,23 +10,35 @@ namespace {
 
 constexpr double kGoodGap = 5e-4, kBranchingWork = 1e8;
 
-Cluster ToCluster(int64_t devices_per_node, const py::function& flops, double memory_bandwidth, std::pair<double, double> inside,
-                  std::pair<double, double> between, int optimizer_states) {
-  Cluster cluster = {devices_per_node, {}, memory_bandwidth, {inside.first, inside.second}, {between.first, between.second}, optimizer_states};
-  for (size_t dtype = 0; dtype < cluster.flops.size(); ++dtype) cluster.flops[dtype] = flops(ShortName(DType(dtype))).cast<double>();
+Cluster ToCluster(int64_t devices_per_node, const py::function& flops, double memory_bandwidth,
+                  std::pair<double, double> inside, std::pair<double, double> between,
+                  int optimizer_states) {
+  Cluster cluster = {devices_per_node,
+                     {},
+                     memory_bandwidth,
+                     {inside.first, inside.second},
+                     {between.first, between.second},
+                     optimizer_states};
+  for (size_t dtype = 0; dtype < cluster.flops.size(); ++dtype)
+    cluster.flops[dtype] = flops(ShortName(DType(dtype))).cast<double>();
   return cluster;
 }
 
-// (compute, communication, the parts of the peak, [(compute, communication, state, saved) by node]).
+// (compute, communication, the parts of the peak, [(compute, communication, state, saved) by
+// node]).
 py::tuple EstimateTuple(const ScheduledPlan& plan, const Cluster& cluster) {
   CheckSizesAreKnown(*plan.plan.graph);
   CostModel costs(cluster, *plan.plan.mesh);
   const Estimate estimate = EstimatePlan(plan, costs);
   py::list nodes;
-  for (const Estimate::OfNode& node : estimate.nodes) nodes.append(py::make_tuple(node.seconds.compute, node.seconds.communication, node.state, node.saved));
+  for (const Estimate::OfNode& node : estimate.nodes)
+    nodes.append(
+        py::make_tuple(node.seconds.compute, node.seconds.communication, node.state, node.saved));
   const Memory& memory = estimate.memory;
   return py::make_tuple(estimate.seconds.compute, estimate.seconds.communication,
-                        py::make_tuple(memory.parameters, memory.gradients, memory.optimizer, memory.activations, memory.buffers), nodes);
+                        py::make_tuple(memory.parameters, memory.gradients, memory.optimizer,
+                                       memory.activations, memory.buffers),
+                        nodes);
 }
 
 std::vector<double> CollectiveSeconds(const ScheduledPlan& plan, const Cluster& cluster) {
@@ -36,16 +48,19 @@ std::vector<double> CollectiveSeconds(const ScheduledPlan& plan, const Cluster& 
   for (const Collective& collective : plan.Collectives()) {
     AxisSet axes;
     for (const std::string& name : collective.axes) axes.add(mesh.AxisNamed(name));
-    seconds.push_back(costs.Collective(collective.kind, axes, static_cast<double>(collective.bytes.value_or(0))));
+    seconds.push_back(
+        costs.Collective(collective.kind, axes, static_cast<double>(collective.bytes.value_or(0))));
   }
   return seconds;
 }
 
 // `recipe` is None, or (the data axes, whether weights are stored cut over them).
-Request ToRequest(std::shared_ptr<Graph> graph, py::handle mesh_object, const py::list& pins, const Cluster& cluster,
-                  double memory, bool training, const std::optional<std::pair<py::object, bool>>& recipe) {
+Request ToRequest(std::shared_ptr<Graph> graph, py::handle mesh_object, const py::list& pins,
+                  const Cluster& cluster, double memory, bool training,
+                  const std::optional<std::pair<py::object, bool>>& recipe) {
   const MeshPtr mesh = ToMesh(mesh_object);
-  Request request = {graph, mesh, ResolvePins(*graph, *mesh, ToPins(pins, *mesh)), cluster, memory, training, {}};
+  Request request = {
+      graph, mesh, ResolvePins(*graph, *mesh, ToPins(pins, *mesh)), cluster, memory, training, {}};
   if (recipe) request.recipe = {ToAxes(recipe->first, *mesh), recipe->second};
   return request;
 }
@@ -64,7 +79,10 @@ void BindPlanner(py::module_& module) {
   py::class_<Cluster>(module, "Cluster").def(py::init(&ToCluster));
   py::class_<Request>(module, "Request")
       .def(py::init(&ToRequest))
-      .def("rule_out", [](Request& self, int value, py::handle layout) { self.ruled_out = {value, ToLayout(layout, *self.mesh)}; })
+      .def("rule_out",
+           [](Request& self, int value, py::handle layout) {
+             self.ruled_out = {value, ToLayout(layout, *self.mesh)};
+           })
       .def("optimize",
            [](const Request& self, double seconds, py::handle is_cancelled) {
              Outcome outcome = Run(self, seconds, is_cancelled, nullptr);

@@ -12,8 +12,7 @@ std::vector<const Name*> Matches(const Graph& graph, const std::string& key) {
   return names.empty() ? std::vector{&graph.Get(key)} : names;
 }
 
-Pinned ResolvePins(const Graph& graph, const Mesh& mesh,
-                                               const std::vector<Pin>& pins) {
+Pinned ResolvePins(const Graph& graph, const Mesh& mesh, const std::vector<Pin>& pins) {
   struct Holder {
     const Pin* pin = nullptr;
     bool is_exact = false;

@@ -20,7 +20,6 @@ using Pinned = std::vector<std::optional<Layout>>;
 
 // An exact name beats a glob. Keys of equal
 // standing that disagree, a key that matches nothing and a layout that does not fit are errors.
-Pinned ResolvePins(const Graph& graph, const Mesh& mesh,
-                                               const std::vector<Pin>& pins);
+Pinned ResolvePins(const Graph& graph, const Mesh& mesh, const std::vector<Pin>& pins);
 
 }  // namespace spmd

@@ -89,7 +89,8 @@ Signature Search(const OpCall& op) {
 Signature SelectiveScan(const OpCall& op) {
   const Operand &x = op.input("x", 4, 4), &b = op.input("b", 4, 4);
   SignatureBuilder sig(op);
-  const Factor batch = sig.Map("batch"), time = sig.Whole(), features = sig.Map("features"), state = sig.Reduce("state");
+  const Factor batch = sig.Map("batch"), time = sig.Whole(), features = sig.Map("features"),
+               state = sig.Reduce("state");
   const Factor groups = b.size(2) == 1 ? sig.Whole(1) : sig.Map("groups", b.size(2));
   const Factor heads = sig.Product({groups, sig.Map("heads")});
   sig.Input(x, {batch, time, heads, features});

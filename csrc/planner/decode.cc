@@ -7,28 +7,35 @@ namespace spmd {
 Plan Formulation::Decode(const Assignment& choices) const {
   Plan plan = {setting_.graph, setting_.mesh, {}, std::vector<Strategy>(graph_.nodes().size()), {}};
   for (size_t value = 0; value < graph_.values().size(); ++value) {
-    plan.layouts.push_back(setting_.pins[value].value_or(Layout::Replicated(graph_.values()[value].type.rank())));
+    plan.layouts.push_back(
+        setting_.pins[value].value_or(Layout::Replicated(graph_.values()[value].type.rank())));
   }
   Training training;
   std::vector<bool> is_recomputed(blocks_.size());
   const AxisSet axes = setting_.mesh->axes() - setting_.mesh->unit_axes();
   for (size_t index = 0; index < variables_.size(); ++index) {
     const Variable& variable = variables_[index];
-    const int mode = choices[index] / variable.count, choice = choices[index] % variable.count, id = variable.subject;
+    const int mode = choices[index] / variable.count, choice = choices[index] % variable.count,
+              id = variable.subject;
     if (variable.role == kNode) {
       const Node& node = graph_.nodes()[id];
       const auto& [strategy, pending] = (*setting_.candidates.of_node(id))[choice];
       plan.strategies[id] = strategy;
-      for (int i = 0; i < node.outputs.size(); ++i) plan.layouts[node.outputs[i]] = OutputLayout(node.op->sig, i, strategy);
-      if (flow_.is_differentiated(id) && !(axes - strategy.factors.used_axes()).empty()) training.pending[id] = pending;
+      for (int i = 0; i < node.outputs.size(); ++i)
+        plan.layouts[node.outputs[i]] = OutputLayout(node.op->sig, i, strategy);
+      if (flow_.is_differentiated(id) && !(axes - strategy.factors.used_axes()).empty())
+        training.pending[id] = pending;
       if (mode == 1) is_recomputed[variable.block] = true;
       continue;
     }
     const LayoutTable& table = setting_.layouts.of(id);
     const Port& port = variable.ports->ports[choice];
-    if (variable.role == kSource || (variable.role == kHub && graph_.values()[id].kind == ValueKind::kResult)) plan.layouts[id] = table[port.layout];
+    if (variable.role == kSource ||
+        (variable.role == kHub && graph_.values()[id].kind == ValueKind::kResult))
+      plan.layouts[id] = table[port.layout];
     if (variable.role == kGathering && mode == kKept) training.kept.push_back(id);
-    const bool is_shared = variable.role == kHub || (variable.role == kGathering && flow_.uses(id).size() > 1);
+    const bool is_shared =
+        variable.role == kHub || (variable.role == kGathering && flow_.uses(id).size() > 1);
     if (is_shared && port.gradient != Port::kNone) training.meetings[id] = table[port.gradient];
   }
   for (size_t block = 0; block < blocks_.size(); ++block) {

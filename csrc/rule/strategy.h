@@ -42,7 +42,9 @@ void Adopt(const Signature& sig, Strategy& strategy, const OperandInfo& operand,
            const Layout& layout, const Mesh& mesh, AxisSet axes);
 
 // The strategy under which the operands have just these layouts, if there is one.
-std::optional<Strategy> StrategyWith(const Signature& sig, const Mesh& mesh, std::span<const Layout> inputs, std::span<const Layout> outputs);
+std::optional<Strategy> StrategyWith(const Signature& sig, const Mesh& mesh,
+                                     std::span<const Layout> inputs,
+                                     std::span<const Layout> outputs);
 
 // What one mesh axis may do, besides replicating.
 struct Role {

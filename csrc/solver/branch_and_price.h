@@ -10,6 +10,7 @@
 
 namespace spmd {
 
-Solution BranchAndPrice(const Problem& problem, const Elimination& elimination, const Budget& budget);
+Solution BranchAndPrice(const Problem& problem, const Elimination& elimination,
+                        const Budget& budget);
 
 }  // namespace spmd

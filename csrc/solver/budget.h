@@ -19,7 +19,8 @@ struct Budget {
 
   void AllowSeconds(double seconds) {
     constexpr double kYear = 3e7;
-    deadline = Clock::now() + std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(std::min(seconds, kYear)));
+    deadline = Clock::now() + std::chrono::duration_cast<Clock::duration>(
+                                  std::chrono::duration<double>(std::min(seconds, kYear)));
   }
   bool is_late() const { return Clock::now() >= deadline; }
 };

@@ -1,6 +1,6 @@
 // Variable elimination: a variable is minimised out of its tables, which leaves one table over its
-// neighbours. A step whose inputs equal an earlier step's is not run again, so identical layers of a
-// model are solved once.
+// neighbours. A step whose inputs equal an earlier step's is not run again, so identical layers of
+// a model are solved once.
 #pragma once
 
 #include <random>
@@ -14,13 +14,15 @@ class Elimination {
  public:
   // Plans how to minimise over `free`. Where a step would visit over `most_work` entries, some
   // variables are held at their choices instead; `rng`, if given, varies which.
-  Elimination(const Problem& problem, std::span<const int> free, double most_work, std::mt19937* rng = nullptr);
+  Elimination(const Problem& problem, std::span<const int> free, double most_work,
+              std::mt19937* rng = nullptr);
 
   bool holds_none() const { return holds_none_; }
 
   // Gives the free variables their best choices, with `costs` in place of the problem's own.
   // Returns the work done.
-  double Minimize(const Table& costs, Assignment& choices, const std::function<void()>& poll, int threads = 1) const;
+  double Minimize(const Table& costs, Assignment& choices, const std::function<void()>& poll,
+                  int threads = 1) const;
 
  private:
   using Ids = SmallVector<int, 4>;
@@ -39,7 +41,8 @@ class Elimination {
   };
 
   std::vector<int> Order(std::span<const int> free, double most_work, std::mt19937* rng);
-  double Run(const Step& step, const double* unary, std::span<const double* const> inputs, Table& out, int threads) const;
+  double Run(const Step& step, const double* unary, std::span<const double* const> inputs,
+             Table& out, int threads) const;
 
   const Problem& problem_;
   std::vector<Step> steps_;

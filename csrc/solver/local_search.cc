@@ -19,22 +19,27 @@ constexpr double kLeastStep = 0.02;
 // Prices that rise where memory runs out, and fall where it is to spare.
 class Prices {
  public:
-  explicit Prices(const Problem& problem) : problem_(problem), values_(problem.time_count()), steps_(problem.time_count()) {}
+  explicit Prices(const Problem& problem)
+      : problem_(problem), values_(problem.time_count()), steps_(problem.time_count()) {}
 
   const Table& values() const { return values_; }
   double sum() const { return std::accumulate(values_.begin(), values_.end(), 0.0); }
 
   void Reset(const Table& values, double factor) {
-    for (size_t time = 0; time < values.size(); ++time) values_[time] = values[time] * factor, steps_[time] = 0;
+    for (size_t time = 0; time < values.size(); ++time)
+      values_[time] = values[time] * factor, steps_[time] = 0;
   }
 
   // Each price has its own step, which grows while the price keeps going one way.
   void Follow(const Table& profile, double cost) {
     constexpr int kStretches = 16;
     const size_t stretch = profile.size() / kStretches + 1;
-    const double first = 0.05 * std::max(std::ranges::max(values_), 0.1 * std::max(cost, 1e-30) / std::max(problem_.limit, 1.0));
+    const double first =
+        0.05 * std::max(std::ranges::max(values_),
+                        0.1 * std::max(cost, 1e-30) / std::max(problem_.limit, 1.0));
     for (size_t start = 0; start < profile.size(); start += stretch) {
-      const auto begin = profile.begin() + start, peak = std::max_element(begin, begin + std::min(stretch, profile.size() - start));
+      const auto begin = profile.begin() + start,
+                 peak = std::max_element(begin, begin + std::min(stretch, profile.size() - start));
       double& price = values_[peak - profile.begin()];
       if (*peak > problem_.limit) price = std::max(price, first);
     }
@@ -43,7 +48,8 @@ class Prices {
       const double sign = profile[time] > problem_.limit ? 1 : -1;
       const double size = std::abs(steps_[time]) * (sign * steps_[time] > 0 ? 1.2 : 0.5);
       steps_[time] = sign * std::clamp(steps_[time] == 0 ? 0.2 : size, kLeastStep, 0.5);
-      values_[time] = std::min(values_[time] * std::exp(steps_[time]), kForbidden * 1e-3 / std::max(problem_.limit, 1.0));
+      values_[time] = std::min(values_[time] * std::exp(steps_[time]),
+                               kForbidden * 1e-3 / std::max(problem_.limit, 1.0));
       if (sign < 0 && values_[time] < 1e-3 * first) values_[time] = steps_[time] = 0;
     }
   }
@@ -56,8 +62,14 @@ class Prices {
 class Searcher {
  public:
   Searcher(const Problem& problem, const Budget& budget, int seed, std::function<void()> poll)
-      : problem_(problem), budget_(budget), poll_(std::move(poll)), rng_(seed), passing_(problem), prices_(problem),
-        current_(problem.size()), everything_(problem.size()) {
+      : problem_(problem),
+        budget_(budget),
+        poll_(std::move(poll)),
+        rng_(seed),
+        passing_(problem),
+        prices_(problem),
+        current_(problem.size()),
+        everything_(problem.size()) {
     std::iota(everything_.begin(), everything_.end(), 0);
   }
 
@@ -76,7 +88,8 @@ class Searcher {
  private:
   bool IsDone() const {
     poll_();
-    return budget_.is_late() || work_ > budget_.work * (best_ ? 1 : 10) || (best_ && best_cost() <= result_.bound * (1 + budget_.gap + 1e-10));
+    return budget_.is_late() || work_ > budget_.work * (best_ ? 1 : 10) ||
+           (best_ && best_cost() <= result_.bound * (1 + budget_.gap + 1e-10));
   }
 
   double best_cost() const { return best_ ? best_->cost() : kImpossible; }
@@ -87,10 +100,13 @@ class Searcher {
     prices_.Reset(best_prices_, std::exp(2.5 * Uniform() - 0.5));
     for (int sweep = 0; sweep < kSweeps && (sweep == 0 || !IsDone()); ++sweep) {
       const double priced_bound = passing_.Sweep(problem_.PricedCosts(prices_.values()), current_);
-      const double price = prices_.sum(), bound = price > 0 ? priced_bound - price * problem_.limit : priced_bound;
-      if (bound > result_.bound) result_.bound = bound, result_.price = price, best_prices_ = prices_.values();
+      const double price = prices_.sum(),
+                   bound = price > 0 ? priced_bound - price * problem_.limit : priced_bound;
+      if (bound > result_.bound)
+        result_.bound = bound, result_.price = price, best_prices_ = prices_.values();
       const Table profile = problem_.Profile(current_);
-      if (std::ranges::max(profile) <= problem_.limit && problem_.Cost(current_) < best_cost()) best_.emplace(problem_, current_);
+      if (std::ranges::max(profile) <= problem_.limit && problem_.Cost(current_) < best_cost())
+        best_.emplace(problem_, current_);
       prices_.Follow(profile, result_.bound);
       work_ += passing_.work();
     }
@@ -98,7 +114,8 @@ class Searcher {
 
   void Minimize(const Table& costs, Assignment& choices) {
     const double most_work = 1e4 * std::pow(30, Uniform());
-    work_ += Elimination(problem_, everything_, most_work, &rng_).Minimize(costs, choices, poll_) + 2000.0 * problem_.size();
+    work_ += Elimination(problem_, everything_, most_work, &rng_).Minimize(costs, choices, poll_) +
+             2000.0 * problem_.size();
   }
 
   void Improve() {

@@ -5,7 +5,8 @@
 
 namespace spmd {
 
-MessagePassing::MessagePassing(const Problem& problem) : problem_(problem), penalties_(problem.costs().size()) {
+MessagePassing::MessagePassing(const Problem& problem)
+    : problem_(problem), penalties_(problem.costs().size()) {
   for (const Problem::Edge& edge : problem.edges()) {
     messages_.emplace_back(problem.variable(std::min(edge.first, edge.second)).size);
     work_ += 2 * static_cast<double>(problem.table(edge.table).size()) + 100;
@@ -13,26 +14,31 @@ MessagePassing::MessagePassing(const Problem& problem) : problem_(problem), pena
   // Choices that are never allowed would put huge numbers into the messages.
   std::vector<int> all(problem.size()), removed;
   std::iota(all.begin(), all.end(), 0);
-  for (size_t i = 0; i < penalties_.size(); ++i) penalties_[i] = problem.costs()[i] >= kForbidden ? kImpossible : 0;
+  for (size_t i = 0; i < penalties_.size(); ++i)
+    penalties_[i] = problem.costs()[i] >= kForbidden ? kImpossible : 0;
   if (!Narrow(penalties_, std::move(all), removed)) std::ranges::fill(penalties_, 0);
 }
 
-bool MessagePassing::Narrow(Table& penalties, std::vector<int> changed, std::vector<int>& removed) const {
+bool MessagePassing::Narrow(Table& penalties, std::vector<int> changed,
+                            std::vector<int>& removed) const {
   while (!changed.empty()) {
     const int variable = changed.back();
     changed.pop_back();
     const Problem::Variable& from = problem_.variable(variable);
-    if (std::all_of(&penalties[from.offset], &penalties[from.offset] + from.size, std::identity())) return false;
+    if (std::all_of(&penalties[from.offset], &penalties[from.offset] + from.size, std::identity()))
+      return false;
     for (int index : from.edges) {
       const Problem::Edge& edge = problem_.edges()[index];
       const int other = edge.first + edge.second - variable;
       const Problem::Variable& to = problem_.variable(other);
-      const size_t along = other == edge.first ? from.size : 1, down = other == edge.first ? 1 : to.size;
+      const size_t along = other == edge.first ? from.size : 1,
+                   down = other == edge.first ? 1 : to.size;
       const size_t before = removed.size();
       for (int j = 0; j < to.size; ++j) {
         bool is_settled = penalties[to.offset + j] > 0;
         for (int k = 0; k < from.size && !is_settled; ++k) {
-          is_settled = penalties[from.offset + k] == 0 && problem_.table(edge.table)[j * along + k * down] < kForbidden;
+          is_settled = penalties[from.offset + k] == 0 &&
+                       problem_.table(edge.table)[j * along + k * down] < kForbidden;
         }
         if (!is_settled) penalties[removed.emplace_back(to.offset + j)] = kImpossible;
       }
@@ -52,7 +58,8 @@ double MessagePassing::Visit(int variable, const Table& costs, bool is_forward) 
     for (int k = 0; k < own.size; ++k) belief_[k] += messages_[index][k];
   }
   double settled = kInfinity;
-  for (int k = 0; k < own.size; ++k) settled = std::min(settled, belief_[k] + penalties_[own.offset + k]);
+  for (int k = 0; k < own.size; ++k)
+    settled = std::min(settled, belief_[k] + penalties_[own.offset + k]);
   for (double& entry : belief_) entry -= settled;
   const double share = 1.0 / std::max({1, later, static_cast<int>(own.edges.size()) - later});
 
@@ -61,16 +68,19 @@ double MessagePassing::Visit(int variable, const Table& costs, bool is_forward) 
     const int other = edge.first + edge.second - variable;
     if ((other > variable) != is_forward) continue;
     const Problem::Variable& to = problem_.variable(other);
-    const size_t along = other == edge.first ? own.size : 1, down = other == edge.first ? 1 : to.size;
+    const size_t along = other == edge.first ? own.size : 1,
+                 down = other == edge.first ? 1 : to.size;
     outgoing_.assign(to.size, kImpossible);
     for (int k = 0; k < own.size; ++k) {
       if (penalties_[own.offset + k] > 0) continue;
       const double start = share * belief_[k] - messages_[index][k];
       const double* entries = problem_.table(edge.table).data() + k * down;
-      for (int j = 0; j < to.size; ++j) outgoing_[j] = std::min(outgoing_[j], start + entries[j * along]);
+      for (int j = 0; j < to.size; ++j)
+        outgoing_[j] = std::min(outgoing_[j], start + entries[j * along]);
     }
     double least = kInfinity;
-    for (int j = 0; j < to.size; ++j) least = std::min(least, outgoing_[j] + penalties_[to.offset + j]);
+    for (int j = 0; j < to.size; ++j)
+      least = std::min(least, outgoing_[j] + penalties_[to.offset + j]);
     for (double& entry : outgoing_) entry -= least;
     messages_[index] = outgoing_;
     settled += least;
@@ -80,7 +90,8 @@ double MessagePassing::Visit(int variable, const Table& costs, bool is_forward) 
 
 // The best choice beside those of the earlier variables, and the messages from the later ones,
 // that leaves every later variable a choice that is not forbidden.
-void MessagePassing::Guess(int variable, const Table& costs, Table& penalties, Assignment& choices) {
+void MessagePassing::Guess(int variable, const Table& costs, Table& penalties,
+                           Assignment& choices) {
   const Problem::Variable& own = problem_.variable(variable);
   ranked_.clear();
   for (int k = 0; k < own.size; ++k) {
@@ -89,7 +100,8 @@ void MessagePassing::Guess(int variable, const Table& costs, Table& penalties, A
     double total = costs[own.offset + k];
     for (int index : own.edges) {
       const Problem::Edge& edge = problem_.edges()[index];
-      total += edge.first + edge.second > 2 * variable ? messages_[index][k] : problem_.EdgeCost(edge, choices);
+      total += edge.first + edge.second > 2 * variable ? messages_[index][k]
+                                                       : problem_.EdgeCost(edge, choices);
     }
     ranked_.push_back({total, k});
   }
@@ -113,7 +125,8 @@ double MessagePassing::Sweep(const Table& costs, Assignment& choices) {
     Visit(variable, costs, true);
   }
   double bound = 0;
-  for (int variable = problem_.size() - 1; variable >= 0; --variable) bound += Visit(variable, costs, false);
+  for (int variable = problem_.size() - 1; variable >= 0; --variable)
+    bound += Visit(variable, costs, false);
   return bound;
 }
 

@@ -18,12 +18,12 @@ class MessagePassing {
  private:
   double Visit(int variable, const Table& costs, bool is_forward);
   void Guess(int variable, const Table& costs, Table& penalties, Assignment& choices);
-  // Rules out the choices that the `changed` variables' remaining ones all forbid, and notes them in
-  // `removed`. False if that leaves a variable none.
+  // Rules out the choices that the `changed` variables' remaining ones all forbid, and notes them
+  // in `removed`. False if that leaves a variable none.
   bool Narrow(Table& penalties, std::vector<int> changed, std::vector<int>& removed) const;
 
   const Problem& problem_;
-  Table penalties_;             // kImpossible for choices that some edge always forbids.
+  Table penalties_;              // kImpossible for choices that some edge always forbids.
   std::vector<Table> messages_;  // For each edge, to the end that was not visited last.
   Table belief_, outgoing_;
   std::vector<std::pair<double, int>> ranked_;

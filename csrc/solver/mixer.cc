@@ -7,17 +7,19 @@ namespace spmd {
 
 Mixer::Mixer(const Problem& problem, Assignment choices)
     : problem_(problem), choices_(std::move(choices)), is_open_(problem.size()) {
-  for (int index = 0; index < problem.size(); ++index) AddCost(problem.costs()[problem.variable(index).offset + choices_[index]], +1);
+  for (int index = 0; index < problem.size(); ++index)
+    AddCost(problem.costs()[problem.variable(index).offset + choices_[index]], +1);
   for (const Problem::Edge& edge : problem.edges()) AddCost(problem.EdgeCost(edge, choices_), +1);
   while (leaves_ < problem.time_count()) leaves_ *= 2;
   tree_.resize(2 * leaves_);
   int leaf = leaves_;
   for (double usage : problem.Profile(choices_)) tree_[leaf++] = {usage, usage};
-  for (int node = leaves_ - 1; node > 0; --node) tree_[node].peak = std::max(tree_[2 * node].peak, tree_[2 * node + 1].peak);
+  for (int node = leaves_ - 1; node > 0; --node)
+    tree_[node].peak = std::max(tree_[2 * node].peak, tree_[2 * node + 1].peak);
 }
 
 void Mixer::AddCost(double cost, int sign) {
-  cost < kForbidden ? finite_ += sign * cost : forbidden_ += sign * std::round(cost / kForbidden);
+  cost < kForbidden ? finite_ += sign* cost : forbidden_ += sign * std::round(cost / kForbidden);
 }
 
 void Mixer::AddUsage(int begin, int end, double amount) {
@@ -28,7 +30,8 @@ void Mixer::AddUsage(int begin, int end, double amount) {
   }
   for (int leaf : {begin + leaves_, end + leaves_ - 1}) {
     for (int node = leaf / 2; node > 0; node /= 2) {
-      tree_[node].peak = tree_[node].added + std::max(tree_[2 * node].peak, tree_[2 * node + 1].peak);
+      tree_[node].peak =
+          tree_[node].added + std::max(tree_[2 * node].peak, tree_[2 * node + 1].peak);
     }
   }
 }
@@ -42,7 +45,8 @@ void Mixer::Count(int variable, int sign) {
 void Mixer::Set(int variable, int choice) {
   for (const Problem::Usage& usage : problem_.variable(variable).usages) {
     const Table& table = problem_.table(usage.table);
-    if (const double change = table[choice] - table[choices_[variable]]) AddUsage(usage.begin, usage.end, change);
+    if (const double change = table[choice] - table[choices_[variable]])
+      AddUsage(usage.begin, usage.end, change);
   }
   Count(variable, -1);
   choices_[variable] = choice;
@@ -50,13 +54,17 @@ void Mixer::Set(int variable, int choice) {
 }
 
 // The differing variables, in groups that can change without bearing on each other's costs.
-std::vector<std::vector<int>> Mixer::Parts(const Assignment& other, std::span<const int> variables) {
+std::vector<std::vector<int>> Mixer::Parts(const Assignment& other,
+                                           std::span<const int> variables) {
   for (int variable : variables) is_open_[variable] = choices_[variable] != other[variable];
   const auto couples = [&](const Problem::Edge& edge) {
     const auto at = [&](const Assignment& first, const Assignment& second) {
-      return problem_.table(edge.table)[size_t(first[edge.first]) * problem_.variable(edge.second).size + second[edge.second]];
+      return problem_.table(
+          edge.table)[size_t(first[edge.first]) * problem_.variable(edge.second).size +
+                      second[edge.second]];
     };
-    const double alike = at(choices_, choices_) + at(other, other), crossed = at(choices_, other) + at(other, choices_);
+    const double alike = at(choices_, choices_) + at(other, other),
+                 crossed = at(choices_, other) + at(other, choices_);
     return std::abs(alike - crossed) > 1e-12 * alike;
   };
   std::vector<std::vector<int>> parts;
@@ -91,10 +99,12 @@ void Mixer::TakeBestEnd(const Assignment& other, std::span<const int> part) {
     Set(part[i], step <= count ? other[part[i]] : own[i]);
     if (score() < best) best = score(), best_step = step;
   }
-  for (size_t i = best_step > count ? best_step - count : 0; i < std::min(best_step, count); ++i) Set(part[i], other[part[i]]);
+  for (size_t i = best_step > count ? best_step - count : 0; i < std::min(best_step, count); ++i)
+    Set(part[i], other[part[i]]);
 }
 
-void Mixer::Take(const Assignment& other, std::span<const int> variables, const Table& priced_costs) {
+void Mixer::Take(const Assignment& other, std::span<const int> variables,
+                 const Table& priced_costs) {
   const std::vector<std::vector<int>> parts = Parts(other, variables);
   std::vector<std::pair<double, size_t>> ranked;
   for (const std::vector<int>& part : parts) {

@@ -16,7 +16,8 @@ int Problem::AddTable(Table table) {
     if (tables_[known->second] == table) return known->second;
   }
   for (double entry : table) {
-    if (!(entry >= 0 && entry <= kImpossible)) Fail("costs and usages must lie between 0 and 1e30.");
+    if (!(entry >= 0 && entry <= kImpossible))
+      Fail("costs and usages must lie between 0 and 1e30.");
   }
   tables_.push_back(std::move(table));
   return tables_by_hash_.emplace(hasher.digest(), tables_.size() - 1)->second;
@@ -49,7 +50,8 @@ void Problem::AddEdge(int first, int second, int table) {
 void Problem::AddUsage(int variable, int begin, int end, int table) {
   if (begin >= end) return;
   if (begin < 0 || end > kMostTimes || std::ssize(tables_[table]) != variables_[variable].size) {
-    Fail("variable ", variable, " needs a usage for each choice, and times from 0 to ", kMostTimes, ".");
+    Fail("variable ", variable, " needs a usage for each choice, and times from 0 to ", kMostTimes,
+         ".");
   }
   variables_[variable].usages.push_back({begin, end, table});
   time_count_ = std::max(time_count_, end);
@@ -67,7 +69,8 @@ void Problem::Charge(const Table& prices) {
 
 double Problem::Cost(const Assignment& choices) const {
   double cost = 0;
-  for (int index = 0; index < size(); ++index) cost += costs_[variables_[index].offset + choices[index]];
+  for (int index = 0; index < size(); ++index)
+    cost += costs_[variables_[index].offset + choices[index]];
   for (const Edge& edge : edges_) cost += EdgeCost(edge, choices);
   return cost;
 }

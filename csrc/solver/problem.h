@@ -40,7 +40,9 @@ class Problem {
   int AddVariable(const Table& costs);
   void AddEdge(int first, int second, int table);
   void AddUsage(int variable, int begin, int end, int table);
-  void RuleOut(int variable, int choice) { costs_[variables_[variable].offset + choice] = kImpossible; }
+  void RuleOut(int variable, int choice) {
+    costs_[variables_[variable].offset + choice] = kImpossible;
+  }
   void ClearUsages();
   // Moves the usages into the costs at these prices, and lifts the limit.
   void Charge(const Table& prices);
@@ -54,7 +56,8 @@ class Problem {
   int time_count() const { return time_count_; }
 
   double EdgeCost(const Edge& edge, const Assignment& choices) const {
-    return tables_[edge.table][size_t(choices[edge.first]) * variables_[edge.second].size + choices[edge.second]];
+    return tables_[edge.table][size_t(choices[edge.first]) * variables_[edge.second].size +
+                               choices[edge.second]];
   }
   double Cost(const Assignment& choices) const;
   // The usage at each time.

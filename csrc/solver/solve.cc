@@ -12,7 +12,8 @@ Solution Solve(const Problem& problem, const Budget& budget) {
   std::vector<int> everything(problem.size());
   std::iota(everything.begin(), everything.end(), 0);
   const Elimination elimination(problem, everything, kMostWorkInAStep);
-  return elimination.holds_none() ? BranchAndPrice(problem, elimination, budget) : SearchLocally(problem, budget);
+  return elimination.holds_none() ? BranchAndPrice(problem, elimination, budget)
+                                  : SearchLocally(problem, budget);
 }
 
 }  // namespace spmd
