@@ -3,7 +3,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from spmd import _core
 from spmd._core import DistTensorSpec, Value
@@ -18,6 +18,16 @@ class Node:
     op: str
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
+
+
+class Entry(NamedTuple):
+    """A node as the core holds it. Tensors go by id."""
+
+    name: str
+    op: str
+    inputs: list[int]
+    outputs: list[int]
+    is_fallback: bool
 
 
 class Graph:
@@ -42,10 +52,10 @@ class Graph:
 
     @functools.cached_property
     def nodes(self) -> tuple[Node, ...]:
-        names = self._core.value_names()
+        name_of = self._core.value_names().__getitem__
         return tuple(
-            Node(name, op, tuple(names[i] for i in inputs), tuple(names[i] for i in outputs))
-            for name, op, inputs, outputs, _ in self._core.nodes()
+            Node(e.name, e.op, tuple(map(name_of, e.inputs)), tuple(map(name_of, e.outputs)))
+            for e in self._entries
         )
 
     @property
@@ -66,6 +76,10 @@ class Graph:
             f"Graph({len(self.nodes)} nodes, {len(self.parameters)} parameters, "
             f"inputs {self.inputs}, outputs {self.outputs})"
         )
+
+    @functools.cached_property
+    def _entries(self) -> list[Entry]:
+        return [Entry(*fields) for fields in self._core.nodes()]
 
     def _add_source(
         self, name: str, spec: DistTensorSpec, kind: str, takes_gradient: bool = True

@@ -13,9 +13,10 @@ class Label {
 
   Label() = default;
   Label(std::string_view text) : size_(static_cast<uint8_t>(text.size())) {
-    if (text.size() > kLongest)
+    if (text.size() > kLongest) {
       Fail("a name in a rule has at most ", kLongest, " bytes, got ", Quote(text), ".");
-    for (size_t i = 0; i < text.size(); ++i) chars_[i] = text[i];
+    }
+    text.copy(chars_.data(), text.size());
   }
 
   std::string_view view() const { return {chars_.data(), size_}; }

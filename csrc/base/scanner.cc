@@ -57,8 +57,9 @@ std::optional<int64_t> Scanner::TakeInteger() {
   SkipSpace();
   int64_t value = 0;
   const auto [end, error] = std::from_chars(rest_.data(), rest_.data() + rest_.size(), value);
-  if (error == std::errc::result_out_of_range)
+  if (error == std::errc::result_out_of_range) {
     FailExpected("a number that does not overflow 64 bits");
+  }
   if (error != std::errc()) return std::nullopt;
   rest_.remove_prefix(end - rest_.data());
   return value;

@@ -52,8 +52,9 @@ std::string Suggest(std::string_view name, const std::vector<std::string>& names
   for (const std::string& candidate : names) {
     const bool is_tail = candidate.ends_with(Cat(".", name));
     const size_t distance = is_tail ? 1 : EditDistance(name, candidate);
-    if (distance <= std::max<size_t>(1, (name.size() + 2) / 3))
+    if (distance <= std::max<size_t>(1, (name.size() + 2) / 3)) {
       near.push_back({distance, candidate});
+    }
   }
   std::sort(near.begin(), near.end());
   std::vector<std::string> quoted;

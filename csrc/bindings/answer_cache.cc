@@ -2,8 +2,6 @@
 
 #include <bit>
 
-#include "bindings/fast.h"
-
 namespace spmd::python {
 namespace {
 
@@ -13,28 +11,6 @@ constexpr int kLongestKey = 512;
 enum Tag : int64_t { kNone, kFalse, kTrue, kInt, kFloat, kStr, kList, kDict, kSpec };
 
 }  // namespace
-
-py::tuple Answer::ToPython() const {
-  const Layout* next = layouts.begin();
-  const auto attr = [&] { return Instances<PyDistAttr>::Make(mesh, *next++); };
-  const auto list = [](ptrdiff_t length, const auto& item) {
-    py::list items(length);
-    for (ptrdiff_t i = 0; i < length; ++i) PyList_SET_ITEM(items.ptr(), i, item(i).release().ptr());
-    return items;
-  };
-  const auto attrs = [&](ptrdiff_t length) {
-    return list(length, [&](ptrdiff_t) { return attr(); });
-  };
-  py::list inputs = list(nesting.size(), [&](ptrdiff_t i) -> py::object {
-    if (nesting[i] == kSingle) return attr();
-    return attrs(nesting[i]);
-  });
-  py::list outputs = attrs(layouts.end() - next);
-  py::tuple both(2);
-  PyTuple_SET_ITEM(both.ptr(), 0, inputs.release().ptr());
-  PyTuple_SET_ITEM(both.ptr(), 1, outputs.release().ptr());
-  return both;
-}
 
 void CallKey::Add(const PySpec& spec) {
   const Layout& layout = spec.attr.layout;
@@ -92,8 +68,9 @@ bool CallKey::Add(py::handle value, int depth) {
 std::shared_ptr<const Answer> AnswerCache::Find(const CallKey& key) const {
   for (size_t slot : {SlotOf(key), SlotOf(key) ^ 1}) {
     const auto& entry = entries_[slot];
-    if (tags_[slot] == TagOf(key) && entry && std::ranges::equal(entry->key, key.words()))
+    if (tags_[slot] == TagOf(key) && entry && std::ranges::equal(entry->key, key.words())) {
       return {entry, &entry->answer};
+    }
   }
   return nullptr;
 }
@@ -105,9 +82,9 @@ void AnswerCache::Offer(const CallKey& key, Answer&& answer) {
         Entry{{key.words().begin(), key.words().end()}, std::move(answer)});
     return;
   }
-  tags_[SlotOf(key) ^ (tags_[SlotOf(key)] == 0       ? 0
-                       : tags_[SlotOf(key) ^ 1] == 0 ? 1
-                                                     : ++evictions_ & 1)] = TagOf(key);
+  size_t slot = SlotOf(key);
+  if (tags_[slot] != 0) slot ^= tags_[slot ^ 1] == 0 ? 1 : ++evictions_ & 1;
+  tags_[slot] = TagOf(key);
 }
 
 }  // namespace spmd::python

@@ -2,22 +2,9 @@
 
 #include <vector>
 
-#include "bindings/types.h"
+#include "bindings/paddle_call.h"
 
 namespace spmd::python {
-
-// What infer_forward or infer_backward returns.
-struct Answer {
-  Answer() {}  // Spares zeroing the inline buffers.
-
-  static constexpr int kSingle = -1;
-
-  MeshPtr mesh;
-  SmallVector<Layout, 4> layouts;  // The inputs', then the outputs'.
-  SmallVector<int, 4> nesting;     // For each input argument: kSingle, or the length of its list.
-
-  py::tuple ToPython() const;
-};
 
 // A call's arguments by value, as words. Types count: 1, 1.0 and True differ.
 class CallKey {

@@ -19,7 +19,7 @@ bool Call::AddTensorList(py::handle list, Arguments::Item& item) {
     const TensorType* type = type_of_(element);
     if (!type && !element.is_none()) {
       item.kind = Arguments::Kind::kForeign;
-      item.type_name = TypeName(element);
+      item.type_name = Py_TYPE(element.ptr())->tp_name;
     }
     arguments_.tensors.push_back(type);
     tensors_.push_back(element);
@@ -31,13 +31,15 @@ bool Call::AddTensorList(py::handle list, Arguments::Item& item) {
 void Call::Add(py::handle value, std::string_view keyword) {
   Arguments::Item& item = arguments_.items.emplace_back();
   item.keyword = keyword;
-  item.type_name = TypeName(value);
+  item.type_name = Py_TYPE(value.ptr())->tp_name;
   item.first = tensors_.size();
   if (const TensorType* type = type_of_(value)) {
     item.kind = Arguments::Kind::kTensor;
     item.count = 1;
     arguments_.tensors.push_back(type);
     tensors_.push_back(value);
+  } else if (PyBool_Check(value.ptr())) {  // The commonest attr goes the short way.
+    item.value.emplace<bool>(value.ptr() == Py_True);
   } else if (!IsListOrTuple(value) || !AddTensorList(value, item)) {
     std::optional<Attr> attr = AsAttr(value);
     if (attr) item.value = *std::move(attr);
@@ -59,17 +61,6 @@ SpecCall::SpecCall() : Call(&TypeOfSpec) {}
 
 const PySpec& SpecCall::spec(const Operand& input) const {
   return *As<PySpec>(tensor(input.source));
-}
-
-void SpecCall::JoinMesh(const Op& op, const PySpec& spec,
-                        const std::function<std::string()>& name) {
-  if (!spec.attr.mesh) return;
-  if (!first_) first_ = &spec;
-  if (spec.attr.mesh != first_->attr.mesh) {
-    Fail(op.call.name(), ": ", name(), " is on mesh ", *spec.attr.mesh,
-         ", but an earlier operand is on mesh ", *first_->attr.mesh,
-         ". All operands must be on the same mesh.");
-  }
 }
 
 SmallVector<const Layout*, 4> SpecCall::Layouts(const Op& op) {

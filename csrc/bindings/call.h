@@ -38,7 +38,15 @@ class SpecCall : public Call {
   // Checks the inputs' specs, and returns their layouts.
   SmallVector<const Layout*, 4> Layouts(const Op& op);
   // Checks that a spec is on the mesh of those before it.
-  void JoinMesh(const Op& op, const PySpec& spec, const std::function<std::string()>& name);
+  void JoinMesh(const Op& op, const PySpec& spec, const auto& name) {
+    if (!spec.attr.mesh) return;
+    if (!first_) first_ = &spec;
+    if (spec.attr.mesh != first_->attr.mesh) {
+      Fail(op.call.name(), ": ", name(), " is on mesh ", *spec.attr.mesh,
+           ", but an earlier operand is on mesh ", *first_->attr.mesh,
+           ". All operands must be on the same mesh.");
+    }
+  }
   const MeshPtr& mesh(const Op& op) const;
 
  private:

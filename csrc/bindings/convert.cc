@@ -71,8 +71,9 @@ std::optional<int64_t> AsInt(py::handle value, std::string_view what) {
 
 std::optional<DType> AsDType(py::handle value) {
   const std::string_view type = TypeName(value);
-  if (type == "torch.dtype")
+  if (type == "torch.dtype") {
     return ParseDType(std::string(py::str(value)).substr(sizeof("torch.") - 1));
+  }
   if (type.starts_with("numpy.dtype")) return ParseDType(std::string(py::str(value.attr("name"))));
   if (PyType_Check(value.ptr()) && py::str(value.attr("__module__")).equal(py::str("numpy"))) {
     return AsDType(py::module_::import("numpy").attr("dtype")(value));
@@ -87,10 +88,12 @@ std::optional<Attr> AsAttr(py::handle value) {
   if (PyLong_Check(object)) return Attr(*AsInt(value, "an int argument"));
   if (PyFloat_Check(object)) return Attr(PyFloat_AS_DOUBLE(object));
   if (PyUnicode_Check(object)) return Attr(std::string(ToText(value, "a str argument")));
-  if (IsListOrTuple(value) || PyRange_Check(object))
+  if (IsListOrTuple(value) || PyRange_Check(object)) {
     return ListAsAttr(ToItems(value, "a list argument", ""));
-  if (PyComplex_Check(object))
+  }
+  if (PyComplex_Check(object)) {
     return Complex{PyComplex_RealAsDouble(object), PyComplex_ImagAsDouble(object)};
+  }
   if (IsNumpyScalar(value)) {
     const py::object item = value.attr("item")();
     return IsNumpyScalar(item) ? std::nullopt : AsAttr(item);

@@ -1,4 +1,4 @@
-// Rules written in Python: OpCall, SignatureBuilder, Signature and Shard.
+// Rules written in Python: OpCall, SignatureBuilder and Signature.
 #include "base/scanner.h"
 #include "bindings/types.h"
 #include "ops/builtin.h"
@@ -90,8 +90,9 @@ class PyBuilder {
       for (py::handle part : PyTuple_Check(dim.ptr()) ? py::reinterpret_borrow<py::tuple>(dim)
                                                       : py::tuple(py::make_tuple(dim))) {
         const PyFactor* factor = As<PyFactor>(part);
-        if (!factor)
+        if (!factor) {
           FailType("each dim", "a factor or a tuple of factors (unpack a list with *)", part);
+        }
         if (factor->builder != token_) Fail("a factor comes from another SignatureBuilder.");
         parts.push_back(factor->factor);
       }
@@ -242,8 +243,9 @@ void BindOpCall(py::module_& module) {
   });
   DefMethod(cls, "inputs", "name", [](const PyOpCall& self, py::handle name) {
     py::list inputs;
-    for (const Operand& input : self.call->inputs(InputName(*self.call, name)))
+    for (const Operand& input : self.call->inputs(InputName(*self.call, name))) {
       inputs.append(PyOperand{self.call, input.index});
+    }
     return inputs;
   });
   DefMethod(cls, "has_input", "name", [](const PyOpCall& self, py::handle name) {
@@ -252,60 +254,6 @@ void BindOpCall(py::module_& module) {
   DefMethod(cls, "attr", "name", [](const PyOpCall& self, py::handle name) {
     CheckDeclared(*self.call, ToText(name, "an attr's name"), /*is_input=*/false);
     return FromAttr(self.call->attr(ToText(name, "")));
-  });
-}
-
-Factors Named(const Shard& shard, py::handle name) {
-  const std::string_view text = ToText(name, "a factor's name");
-  const auto& factors = shard.op().sig.factors;
-  Factors named;
-  for (int id = 0; id < factors.size(); ++id) {
-    if (factors[id].is_used && factors[id].name.view() == text) named.push_back({id});
-  }
-  return named;
-}
-
-Factor OnlyNamed(const Shard& shard, py::handle name) {
-  const Factors named = Named(shard, name);
-  if (named.size() != 1) {
-    Fail(shard.op().call.name(), " has ", Count(named.size(), "factor"), " named ",
-         Quote(ToText(name, "")), ", not one.");
-  }
-  return named[0];
-}
-
-py::tuple DimsOf(const Shard& shard, py::handle name) {
-  const Factors named = Named(shard, name);
-  Ints dims;
-  for (const OperandInfo& input : shard.op().sig.inputs) {
-    if (!dims.empty()) break;
-    for (const Part& part : input.parts) {
-      if (named.contains({part.factor}) && !dims.contains(part.dim)) dims.push_back(part.dim);
-    }
-  }
-  return ToList(dims);
-}
-
-void BindShard(py::module_& module) {
-  py::class_<Shard> cls(module, "Shard", "One rank's part of an op. Factors go by name.");
-  DefMethod(cls, "is_cut", "factor", [](const Shard& self, py::handle name) {
-    return std::ranges::any_of(Named(self, name),
-                               [&](Factor factor) { return self.is_cut(factor); });
-  });
-  DefMethod(cls, "size", "factor",
-            [](const Shard& self, py::handle name) { return self.size(OnlyNamed(self, name)); });
-  DefMethod(cls, "offset", "factor",
-            [](const Shard& self, py::handle name) { return self.offset(OnlyNamed(self, name)); });
-  DefMethod(cls, "global_size", "factor", [](const Shard& self, py::handle name) {
-    int64_t size = 1;
-    for (Factor factor : Named(self, name))
-      size = MulSizes(size, self.op().sig.factors[factor.id].size);
-    return size;
-  });
-  cls.def("_dims", &DimsOf).def_property_readonly("_index", &Shard::index);
-  cls.def_property_readonly("_empty_reduction", [](const Shard& self) -> py::object {
-    const std::optional<ReduceOp> op = self.empty_reduction();
-    return op ? py::cast(NameOf(*op)) : py::none();
   });
 }
 
@@ -318,25 +266,28 @@ void Register(const std::string& name, const py::list& params, bool takes_any_at
   for (py::handle entry : params) {
     const auto fields = py::reinterpret_borrow<py::tuple>(entry);
     const std::string param_name(ToText(fields[0], "a parameter's name"));
-    if (!IsWord(param_name))
+    if (!IsWord(param_name)) {
       Fail(name, ": ", Quote(param_name),
            " cannot name a parameter; use letters, digits and underscores.");
+    }
     if (schema.Find(param_name) >= 0) Fail(name, " declares ", Quote(param_name), " twice.");
     Param& param =
         schema.params.emplace_back(Schema::Parse(Cat(ToText(fields[1], "a type"), " x")).params[0]);
     param.names = {param_name};
     if (fields[2].cast<bool>()) continue;
     param.default_value = AsAttr(fields[3]);
-    if (!param.default_value)
+    if (!param.default_value) {
       FailType(Cat(name, ": the default of ", param_name), DescribeType(param), fields[3]);
+    }
   }
   const auto describe = [held = Hold(function, "a rule")](const OpCall& op) {
     const PyOpCall call = {std::make_shared<const OpCall>(op)};
     const py::object result = (*held)(call);
     const PySignature* built = As<PySignature>(result);
     if (!built) FailType("the rule's result", "the Signature from sig.build()", result);
-    if (built->call != call.call)
+    if (built->call != call.call) {
       Fail("the rule returned a Signature that it built for another call.");
+    }
     return built->sig;
   };
   DefaultRegistry().Replace({name, {{std::move(schema), describe}}});
@@ -347,7 +298,6 @@ void Register(const std::string& name, const py::list& params, bool takes_any_at
 void BindCustomRules(py::module_& module) {
   BindOpCall(module);
   BindBuilder(module);
-  BindShard(module);
   module.def("register", &Register);
 }
 

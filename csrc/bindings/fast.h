@@ -102,8 +102,8 @@ class Instances {
   }
 
   static inline destructor usual_release_ = nullptr;
-  static inline std::array<PyObject*, 16>
-      spares_;  // Released, with room for a value. The GIL guards them.
+  // Released objects, with room for a value. The GIL guards them.
+  static inline std::array<PyObject*, 16> spares_;
   static inline size_t spare_count_ = 0;
 };
 

@@ -117,8 +117,9 @@ void BindGraph(py::module_& module) {
       .def("matches",
            [](const Graph& self, py::handle key) {
              py::list values;
-             for (const Name* name : Matches(self, std::string(ToText(key, "a name"))))
+             for (const Name* name : Matches(self, std::string(ToText(key, "a name")))) {
                values += ToList(name->values);
+             }
              return values;
            })
       .def("value", &ValueOf)

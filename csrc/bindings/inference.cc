@@ -1,10 +1,8 @@
-// One op: infer, strategies, reshard_steps, and what the runtime needs to execute the result.
+// One op: infer, strategies, and what the runtime needs to execute the result.
 #include "bindings/inference.h"
 
 #include "bindings/call.h"
 #include "bindings/fast.h"
-#include "layout/reshard.h"
-#include "layout/text.h"
 #include "ops/builtin.h"
 #include "rule/cheapest.h"
 #include "rule/explain.h"
@@ -15,8 +13,9 @@ namespace {
 
 // Reads `(op, *args, mesh=None, **attrs)`. The strategy is left for the caller to choose.
 PyInference ReadCall(std::string_view function, const FastArguments& args) {
-  if (args.positional.empty())
+  if (args.positional.empty()) {
     Fail<TypeError>(function, "(op, *inputs, **attrs) is missing the op's name.");
+  }
   const RulePtr rule = DefaultRegistry().Get(ToText(args.positional[0], "an op's name"));
   py::handle mesh = Py_None;
   SpecCall call;
@@ -50,15 +49,17 @@ py::object Infer(PyObject*, const FastArguments& args) {
 
 py::list Inputs(const ShardedOp& sharded) {
   py::list specs;
-  for (int i = 0; i < sharded.op->sig.inputs.size(); ++i)
+  for (int i = 0; i < sharded.op->sig.inputs.size(); ++i) {
     specs.append(Instances<PySpec>::Make(sharded.input(i)));
+  }
   return specs;
 }
 
 py::list Outputs(const ShardedOp& sharded) {
   py::list specs;
-  for (int i = 0; i < sharded.op->sig.outputs.size(); ++i)
+  for (int i = 0; i < sharded.op->sig.outputs.size(); ++i) {
     specs.append(Instances<PySpec>::Make(sharded.output(i)));
+  }
   return specs;
 }
 
@@ -73,52 +74,6 @@ py::object AllInferences(PyObject*, const FastArguments& args) {
     all.append(PyInference(result));
   }
   return all;
-}
-
-std::pair<Spec, Spec> ReadEnds(py::handle src, py::handle dst) {
-  const auto checked = [](py::handle value, const char* name) {
-    return InContext([] { return "reshard_steps"; }, [&] { return ToSpec(value, name).Checked(); });
-  };
-  const Spec from = checked(src, "src");
-  const Spec to = checked(As<PySpec>(dst) ? py::reinterpret_borrow<py::object>(dst)
-                                          : src.attr("_placed")(PyMesh{from.mesh}, dst),
-                          "dst");
-  if (from.mesh != to.mesh) {
-    Fail("reshard_steps: src is on mesh ", *from.mesh, " and dst on mesh ", *to.mesh,
-         "; both must be on the same mesh.");
-  }
-  const bool dtypes_agree = from.type.dtype == to.type.dtype ||
-                            from.type.dtype == DType::kUnknown || to.type.dtype == DType::kUnknown;
-  if (from.type.shape != to.type.shape || !dtypes_agree) {
-    Fail("reshard_steps: src is ", from.type, " and dst is ", to.type,
-         "; both must have the same shape and dtype.");
-  }
-  return {from, to};
-}
-
-py::list ReshardCollectives(const py::args& args, const py::kwargs& kwargs) {
-  const auto [src, dst] = Unpack("reshard_steps", {"src", "dst"}, 2, args, kwargs);
-  const auto [from, to] = ReadEnds(src, dst);
-  const Mesh* mesh = from.mesh.get();
-  std::vector<Collective> collectives;
-  for (const Step& step : ReshardSteps(from.type, from.layout, to.layout, *mesh)) {
-    AppendCollectives(
-        collectives, {&step, 1}, from.type, *mesh,
-        Cat("takes ", FormatLayout(step.from, mesh), " to ", FormatLayout(step.to, mesh)));
-  }
-  return ToList(collectives);
-}
-
-// All steps, local ones too, as (kind, axes, spec before, spec after).
-py::list Steps(py::handle src, py::handle dst) {
-  const auto [from, to] = ReadEnds(src, dst);
-  py::list steps;
-  for (const Step& step : ReshardSteps(from.type, from.layout, to.layout, *from.mesh)) {
-    steps.append(py::make_tuple(NameOf(step.kind), py::tuple(ToList(from.mesh->names(step.axes))),
-                                PySpec({from.type, step.from, from.mesh}),
-                                PySpec({from.type, step.to, from.mesh})));
-  }
-  return steps;
 }
 
 // Where the caller put a parameter: its position, or its keyword.
@@ -172,8 +127,9 @@ py::object KernelOf(const PyInference& self) {
 
 py::list Placeholders(const PyInference& self) {
   py::list flags;
-  for (const OperandInfo& output : self.sharded.op->sig.outputs)
+  for (const OperandInfo& output : self.sharded.op->sig.outputs) {
     flags.append(output.is_placeholder);
+  }
   return flags;
 }
 
@@ -202,54 +158,9 @@ py::tuple SignatureOf(const PyInference& self) {
   return py::make_tuple(FormatCall(op.call), factors, inputs, outputs, groups);
 }
 
-void BindCollective(py::module_& module) {
-  auto cls = PublicClass<Collective>(
-      module, "Collective",
-      "One collective: its kind, mesh axes, bytes sent per device and cause.");
-  cls.def_property_readonly("kind", [](const Collective& self) { return NameOf(self.kind); })
-      .def_property_readonly("axes",
-                             [](const Collective& self) { return py::tuple(ToList(self.axes)); })
-      .def_property_readonly(
-          "bytes",
-          [](const Collective& self) { return self.bytes ? py::cast(*self.bytes) : py::none(); })
-      .def_property_readonly(
-          "op",
-          [](const Collective& self) { return self.op ? py::cast(NameOf(*self.op)) : py::none(); })
-      .def_property_readonly(
-          "phase", [](const Collective& self) { return self.is_backward ? "backward" : "forward"; })
-      .def_property_readonly("node",
-                             [](const Collective& self) {
-                               return self.node.empty() ? py::none() : py::cast(self.node);
-                             })
-      .def_readonly("reason", &Collective::reason)
-      .def(py::pickle(
-          [](const Collective& self) {
-            return py::make_tuple(static_cast<int>(self.kind), ToList(self.axes),
-                                  self.bytes.value_or(-1),
-                                  self.op ? static_cast<int>(*self.op) : -1, self.node, self.reason,
-                                  self.is_backward);
-          },
-          [](const py::tuple& state) {
-            const int64_t bytes = ToInt(state[2], "bytes"), op = ToInt(state[3], "op");
-            return Collective{StepKind(std::clamp<int64_t>(ToInt(state[0], "kind"), 0,
-                                                           static_cast<int>(StepKind::kPermute))),
-                              ToTexts(state[1], "axes"),
-                              bytes < 0 ? std::nullopt : std::optional(bytes),
-                              op < 0 ? std::nullopt : std::optional(ReduceOp(op % 4)),
-                              state[4].cast<std::string>(),
-                              state[5].cast<std::string>(),
-                              state[6].cast<bool>()};
-          }))
-      .def("__repr__", [](const Collective& self) {
-        return Cat(FormatCollective(self), self.node.empty() ? "" : ", at ", self.node);
-      });
-  DefValueEquality(cls);
-}
-
 }  // namespace
 
 void BindInference(py::module_& module) {
-  BindCollective(module);
   const auto statistics = [](const PyInference& self, std::vector<Collective> collectives) {
     self.sharded.AppendStatistics(collectives);
     return ToList(collectives);
@@ -263,8 +174,9 @@ void BindInference(py::module_& module) {
       .def_property_readonly("collectives",
                              [=](const PyInference& self) {
                                std::vector<Collective> moves;
-                               for (int i = 0; i < self.given.size(); ++i)
+                               for (int i = 0; i < self.given.size(); ++i) {
                                  self.sharded.AppendMoves(moves, i, self.given[i]);
+                               }
                                return statistics(self, std::move(moves));
                              })
       .def_property_readonly("_statistics",
@@ -298,10 +210,7 @@ void BindInference(py::module_& module) {
   DefFast<Infer>(module, "infer", R"(The cheapest way to run an op on tensors laid out as given.
 
 infer("matmul", x, w, trans_y=True))");
-  module.def("reshard_steps", &ReshardCollectives,
-             "The cheapest list of collectives from the spec src to the spec, or layout, dst.");
   DefFast<AllInferences>(module, "all_inferences", "");
-  module.def("steps", &Steps);
 }
 
 }  // namespace spmd::python

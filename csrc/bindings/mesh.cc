@@ -1,5 +1,4 @@
-// ProcessMesh and Layout.
-#include "base/scanner.h"
+// ProcessMesh.
 #include "bindings/types.h"
 #include "layout/text.h"
 
@@ -42,15 +41,17 @@ PyMesh NewMesh(const py::args& args, const py::kwargs& kwargs) {
 }
 
 PyMesh MakeMesh(const py::args& args, const py::kwargs& kwargs) {
-  if (!args.empty())
+  if (!args.empty()) {
     Fail<TypeError>("make_mesh takes axes by keyword, as in make_mesh(dp=2, tp=4).");
+  }
   Shape shape;
   std::vector<std::string> names;
   for (const auto& [name, size] : kwargs) {
     names.emplace_back(ToText(name, "an axis name"));
     shape.push_back(ToInt(size, Cat("the size of mesh axis ", names.back())));
-    if (shape.back() < 1)
+    if (shape.back() < 1) {
       Fail("the size of mesh axis ", names.back(), " must be at least 1, got ", shape.back(), ".");
+    }
   }
   return {Mesh::Create(std::move(shape), std::move(names))};
 }
@@ -68,43 +69,11 @@ py::list NestedRanks(const Mesh& mesh) {
   return level;
 }
 
-std::string AxisText(py::handle name) {
-  const std::string_view text = ToText(name, "each axis in a layout");
-  if (!IsWord(text) && text != "-") Fail(Quote(text), " is not the name of a mesh axis.");
-  return std::string(text);
-}
-
-std::string DimText(py::handle entry) {
-  if (entry.is_none()) return "_";
-  if (PyUnicode_Check(entry.ptr())) return AxisText(entry);
-  std::vector<std::string> items;
-  for (py::handle item :
-       ToItems(entry, "each entry of a layout", "an axis name, a tuple of them or None")) {
-    const std::optional<int64_t> blocks = AsInt(item, "a number of blocks");
-    items.push_back(blocks ? Cat(*blocks) : AxisText(item));
-  }
-  return Cat("(", Join(items), ")");
-}
-
 }  // namespace
 
 const MeshPtr& ToMesh(py::handle value, std::string_view what) {
   if (const PyMesh* mesh = As<PyMesh>(value)) return mesh->mesh;
   FailType(what, "a ProcessMesh", value);
-}
-
-Layout ToLayout(py::handle value, const Mesh& mesh) {
-  if (const PyLayout* given = As<PyLayout>(value)) {
-    return ParseLayout(FormatLayout(given->layout, given->mesh.get()), mesh);
-  }
-  if (PyUnicode_Check(value.ptr())) return ParseLayout(ToText(value, "a layout"), mesh);
-  std::vector<std::string> dims;
-  for (py::handle entry :
-       ToItems(value, "a layout",
-               "text such as \"[dp, _]\", a tuple such as (\"dp\", None), or a spec's .layout")) {
-    dims.push_back(DimText(entry));
-  }
-  return ParseLayout(Cat("[", Join(dims), "]"), mesh);
 }
 
 AxisSet ToAxes(py::handle names, const Mesh& mesh) {
@@ -149,16 +118,6 @@ ProcessMesh([[0, 1, 2, 3], [4, 5, 6, 7]], dim_names=["dp", "tp"]))");
       "A DistTensorSpec on this mesh from its text, such as 'bf16[8@dp, 1024@tp]'.");
   module.def("make_mesh", &MakeMesh,
              "A mesh of the ranks 0, 1, 2, ..., as in make_mesh(dp=2, tp=4).");
-
-  auto layout = PublicClass<PyLayout>(module, "Layout",
-                                      "How a tensor lies on a mesh, such as [dp, _]{sum:tp}.");
-  const auto text = [](const PyLayout& self) { return FormatLayout(self.layout, self.mesh.get()); };
-  layout.def("__repr__", text).def("__reduce__", [text](const PyLayout& self) {
-    return py::make_tuple(
-        py::module_::import("operator").attr("methodcaller")("_layout", text(self)),
-        py::make_tuple(PyMesh{self.mesh}));
-  });
-  DefValueEquality(layout);
 }
 
 }  // namespace spmd::python

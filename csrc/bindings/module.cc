@@ -30,12 +30,16 @@ PYBIND11_MODULE(_core, module) {
   });
 
   BindMesh(module);
+  BindLayout(module);
   BindSpec(module);
+  BindReshard(module);
+  BindShard(module);
   BindInference(module);
   BindPaddleRules(module);
   BindCustomRules(module);
   BindGraph(module);
   BindPlan(module);
+  BindRestore(module);
   BindSolver(module);
   BindPlanner(module);
 }

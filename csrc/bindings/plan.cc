@@ -1,7 +1,7 @@
 // Plans and their programs. The class is private: spmd.Plan wraps it.
 #include "bindings/inference.h"
-#include "graph/backward.h"
 #include "graph/propagate.h"
+#include "graph/scheduled.h"
 #include "layout/text.h"
 
 namespace spmd::python {
@@ -11,7 +11,7 @@ PySpec SpecIn(const ScheduledPlan& self, int value, const Layout& layout) {
   return Spec{self.plan.graph->values()[value].type, layout, self.plan.mesh};
 }
 
-// (kind, from slot, to slot, from spec, to spec, bucket or None).
+// Instructions go to Python as their kind, followed by the fields in spmd/_runtime/program.py.
 py::tuple MoveTuple(const ScheduledPlan& self, const char* kind, int value, int from, int to,
                     const std::vector<Layout>& layouts, int bucket) {
   return py::make_tuple(kind, from, to, SpecIn(self, value, layouts[from]),
@@ -19,7 +19,6 @@ py::tuple MoveTuple(const ScheduledPlan& self, const char* kind, int value, int 
                         bucket == kNoBucket ? py::none() : py::cast(bucket));
 }
 
-// "move" tuples, and ("run", node, input slots, output slots, op).
 py::list Forward(const ScheduledPlan& self) {
   const std::vector<Layout>& layouts = self.forward.slot_layouts;
   py::list instructions;
@@ -38,7 +37,6 @@ py::list Forward(const ScheduledPlan& self) {
   return instructions;
 }
 
-// "move" and "regather" tuples, ("replay", forward instructions) and ("run", node, slots, slots).
 py::list Backward(const ScheduledPlan& self) {
   py::list instructions;
   for (const auto& instruction : self.backward.instructions) {
@@ -52,8 +50,8 @@ py::list Backward(const ScheduledPlan& self) {
       instructions.append(py::make_tuple("replay", ToList(replay->instructions)));
     } else {
       const auto& run = std::get<BackwardProgram::Run>(instruction);
-      instructions.append(
-          py::make_tuple("run", run.node, ToList(run.input_slots), ToList(run.output_slots)));
+      instructions.append(py::make_tuple("differentiate", run.node, ToList(run.input_slots),
+                                         ToList(run.output_slots)));
     }
   }
   return instructions;
@@ -79,77 +77,20 @@ ScheduledPlan PropagatePins(std::shared_ptr<Graph> graph, py::handle mesh_object
   return ScheduledPlan(std::move(plan));
 }
 
-// None, or (the recomputed blocks, the kept parameters, {node: axes}, {value: layout}).
+// None, or the fields of a Training in spmd/_runtime/program.py.
 py::object TrainingChoices(const ScheduledPlan& self) {
   if (!self.plan.training) return py::none();
   const Training& training = *self.plan.training;
   py::list blocks;
   py::dict pending, meetings;
   for (const Block& block : training.recomputed) blocks.append(block.name);
-  for (const auto& [node, axes] : training.pending)
+  for (const auto& [node, axes] : training.pending) {
     pending[py::int_(node)] = ToList(self.plan.mesh->names(axes));
-  for (const auto& [value, layout] : training.meetings)
+  }
+  for (const auto& [value, layout] : training.meetings) {
     meetings[py::int_(value)] = FormatLayout(layout, self.plan.mesh.get());
+  }
   return py::make_tuple(blocks, ToList(training.kept), pending, meetings);
-}
-
-Layout Fitted(py::handle text, const Graph& graph, int id, const Mesh& mesh) {
-  const Value& value = graph.values().at(id);
-  return InContext([&] { return Quote(value.name); },
-                   [&] {
-                     const Layout layout = ToLayout(text, mesh);
-                     CheckLayout(layout, value.type.shape, mesh);
-                     return layout;
-                   });
-}
-
-Training ToTraining(const py::tuple& choices, const Graph& graph, const Mesh& mesh) {
-  Training training;
-  std::vector<std::string> names = ToTexts(choices[0], "the recomputed blocks");
-  for (const Block& block : FindBlocks(graph)) {
-    if (std::erase(names, block.name)) training.recomputed.push_back(block);
-  }
-  if (!names.empty()) Fail("the graph has no block ", Quote(names[0]), " to recompute.");
-  for (py::handle value : choices[1]) training.kept.push_back(value.cast<int>());
-  for (const auto& [node, axes] : py::dict(choices[2]))
-    training.pending[node.cast<int>()] = ToAxes(axes, mesh);
-  for (const auto& [value, layout] : py::dict(choices[3])) {
-    const Layout& meeting = training.meetings[value.cast<int>()] =
-        Fitted(layout, graph, value.cast<int>(), mesh);
-    if (meeting.op != ReduceOp::kSum)
-      Fail("a gradient can only be a pending sum, not a pending ", meeting.op, ".");
-  }
-  return training;
-}
-
-// From each value's layout, each node's (input layouts, output layouts), and `TrainingChoices`.
-ScheduledPlan Restore(std::shared_ptr<Graph> graph, py::handle mesh_object, const py::list& layouts,
-                      const py::list& operands, py::handle training) {
-  Plan plan = {graph, ToMesh(mesh_object), {}, {}, {}};
-  const Mesh& mesh = *plan.mesh;
-  for (int id = 0; id < std::ssize(graph->values()); ++id)
-    plan.layouts.push_back(Fitted(layouts[id], *graph, id, mesh));
-  for (const Node& node : graph->nodes()) {
-    const auto read = [&](int side, const ValueIds& values) {
-      const py::tuple texts =
-          ToItems(py::tuple(operands[plan.strategies.size()])[side], "a node's layouts", "a list");
-      if (std::ssize(texts) != values.size())
-        Fail("node ", Quote(node.name), " needs a layout for each operand.");
-      std::vector<Layout> fitted;
-      for (int i = 0; i < values.size(); ++i)
-        fitted.push_back(Fitted(texts[i], *graph, values[i], mesh));
-      return fitted;
-    };
-    const std::optional<Strategy> strategy =
-        StrategyWith(node.op->sig, mesh, read(0, node.inputs), read(1, node.outputs));
-    if (!strategy)
-      Fail("node ", Quote(node.name), ": ", node.op->call.name(),
-           " cannot run with these layouts.");
-    plan.strategies.push_back(*strategy);
-  }
-  if (!training.is_none())
-    plan.training = ToTraining(py::reinterpret_borrow<py::tuple>(training), *graph, mesh);
-  return ScheduledPlan(std::move(plan));
 }
 
 }  // namespace
@@ -197,7 +138,6 @@ void BindPlan(py::module_& module) {
         return self.plan.training ? py::cast(self.flow.loss()) : py::none();
       });
 
-  module.def("restore", &Restore);
   module.def("propagate", &PropagatePins);
 }
 

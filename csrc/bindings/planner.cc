@@ -1,14 +1,13 @@
 // The cost model and the planner. spmd.Cluster has checked the numbers that arrive here.
 #include <pybind11/stl.h>
 
+#include "base/parallel.h"
 #include "bindings/solver.h"
 #include "bindings/types.h"
 #include "planner/optimize.h"
 
 namespace spmd::python {
 namespace {
-
-constexpr double kGoodGap = 5e-4, kBranchingWork = 1e8;
 
 Cluster ToCluster(int64_t devices_per_node, const py::function& flops, double memory_bandwidth,
                   std::pair<double, double> inside, std::pair<double, double> between,
@@ -19,21 +18,22 @@ Cluster ToCluster(int64_t devices_per_node, const py::function& flops, double me
                      {inside.first, inside.second},
                      {between.first, between.second},
                      optimizer_states};
-  for (size_t dtype = 0; dtype < cluster.flops.size(); ++dtype)
+  for (size_t dtype = 0; dtype < cluster.flops.size(); ++dtype) {
     cluster.flops[dtype] = flops(ShortName(DType(dtype))).cast<double>();
+  }
   return cluster;
 }
 
-// (compute, communication, the parts of the peak, [(compute, communication, state, saved) by
-// node]).
+// The fields of an Estimate in spmd/_plan/costs.py.
 py::tuple EstimateTuple(const ScheduledPlan& plan, const Cluster& cluster) {
   CheckSizesAreKnown(*plan.plan.graph);
   CostModel costs(cluster, *plan.plan.mesh);
   const Estimate estimate = EstimatePlan(plan, costs);
   py::list nodes;
-  for (const Estimate::OfNode& node : estimate.nodes)
+  for (const Estimate::OfNode& node : estimate.nodes) {
     nodes.append(
         py::make_tuple(node.seconds.compute, node.seconds.communication, node.state, node.saved));
+  }
   const Memory& memory = estimate.memory;
   return py::make_tuple(estimate.seconds.compute, estimate.seconds.communication,
                         py::make_tuple(memory.parameters, memory.gradients, memory.optimizer,
@@ -93,6 +93,8 @@ void BindPlanner(py::module_& module) {
         Run(self, kInfinity, {}, &problem);
         return problem;
       });
+  module.attr("FAIR_GAP") = kFairGap;
+  module.def("core_count", &CoreCount);
   module.def("estimate", &EstimateTuple);
   module.def("collective_seconds", &CollectiveSeconds);
 }

@@ -23,8 +23,9 @@ Problem ToProblem(const std::vector<Table>& costs,
     problem.AddUsage(problem.AddVariable(costs[i]), intervals[i].first, intervals[i].second,
                      problem.AddTable(usages[i]));
   }
-  for (size_t i = 0; i < ends.size(); ++i)
+  for (size_t i = 0; i < ends.size(); ++i) {
     problem.AddEdge(ends[i].first, ends[i].second, problem.AddTable(edge_costs[i]));
+  }
   return problem;
 }
 
@@ -39,11 +40,13 @@ py::tuple Tables(const Problem& problem) {
   for (int index = 0; index < problem.size(); ++index) {
     const Problem::Variable& own = problem.variable(index);
     costs.append(ToList(std::span(problem.costs()).subspan(own.offset, own.size)));
-    for (const Problem::Usage& usage : own.usages)
+    for (const Problem::Usage& usage : own.usages) {
       usages.append(py::make_tuple(index, usage.begin, usage.end, table(usage.table)));
+    }
   }
-  for (const Problem::Edge& edge : problem.edges())
+  for (const Problem::Edge& edge : problem.edges()) {
     edges.append(py::make_tuple(edge.first, edge.second, table(edge.table)));
+  }
   return py::make_tuple(costs, edges, usages, tables);
 }
 
@@ -68,8 +71,9 @@ Budget Interruptible(double seconds, py::handle is_cancelled) {
     if (Budget::Clock::now() < next) return;
     next = Budget::Clock::now() + std::chrono::milliseconds(50);
     const py::gil_scoped_acquire acquire;
-    if (is_cancelled && !is_cancelled.is_none() && py::bool_(is_cancelled()))
+    if (is_cancelled && !is_cancelled.is_none() && py::bool_(is_cancelled())) {
       PyErr_SetNone(PyExc_KeyboardInterrupt);
+    }
     if (PyErr_Occurred() || PyErr_CheckSignals() != 0) throw py::error_already_set();
   };
   return budget;

@@ -8,8 +8,9 @@ namespace {
 
 int ToMeshDim(py::handle value, std::string_view what) {
   const std::optional<int64_t> axis = AsInt(value, what);
-  if (!axis)
+  if (!axis) {
     FailType(Cat("each entry of ", what), "an int (a mesh dim, or -1 for replicated)", value);
+  }
   if (*axis < -1 || *axis >= kMaxMeshAxes) {
     Fail(what, " holds ", *axis, ", which is not a mesh dim: use 0 to ", kMaxMeshAxes - 1,
          ", or -1 for replicated.");
@@ -23,16 +24,19 @@ void SetMapping(PyDistAttr& attr, py::handle mapping, bool is_nested) {
   const auto add = [&](py::handle entry) {
     const int axis = ToMeshDim(entry, what);
     if (axis < 0) return;
-    if (layout.Find(axis))
+    if (layout.Find(axis)) {
       Fail(what, " uses mesh dim ", axis, " twice; a mesh dim cuts one tensor dim at most.");
+    }
     layout.cuts.push_back({layout.rank, axis});
   };
   for (py::handle entry : ToItems(mapping, what, "a list")) {
-    if (layout.rank == kMaxRank)
+    if (layout.rank == kMaxRank) {
       Fail(what, " is too long: a tensor's rank is at most ", kMaxRank, ".");
+    }
     if (is_nested) {
-      for (py::handle inner : ToItems(entry, "each entry of multi_dims_mapping", "a list"))
+      for (py::handle inner : ToItems(entry, "each entry of multi_dims_mapping", "a list")) {
         add(inner);
+      }
     } else {
       add(entry);
     }

@@ -1,6 +1,5 @@
 #include "graph/backward.h"
 
-#include <ranges>
 #include <set>
 
 #include "layout/reshard.h"
@@ -27,6 +26,8 @@ class Differentiation {
         reductions_(plan) {}
 
   BackwardProgram Run() {
+    program_.instructions.reserve(2 * forward_.instructions.size());
+    program_.slot_layouts.reserve(2 * forward_.slot_layouts.size());
     SlotFor(flow_.loss(), GradientLayout(plan_.layouts[flow_.loss()]));
     FindDroppedParameters();
     int replayed = -1;
@@ -94,8 +95,9 @@ class Differentiation {
       const bool is_read =
           std::ranges::any_of(Writes(instruction), [&](int slot) { return needed.contains(slot); });
       if (move ? !is_read || kept_.contains(move->value)
-               : !is_read && !flow_.is_differentiated(NodeOf(instruction)))
+               : !is_read && !flow_.is_differentiated(NodeOf(instruction))) {
         continue;
+      }
       for (int slot : Reads(instruction)) needed.insert(slot);
       replay.instructions.push_back(index);
     }
@@ -153,8 +155,9 @@ class Differentiation {
     const Node& node = graph_.nodes()[id];
     const Signature& sig = node.op->sig;
     const Strategy& strategy = plan_.strategies[id];
-    if (const auto given = training_.pending.find(id); given != training_.pending.end())
+    if (const auto given = training_.pending.find(id); given != training_.pending.end()) {
       return given->second;
+    }
     AxisSet partial;
     double growth = 0;
     for (int i = 0; i < node.outputs.size(); ++i) {
@@ -163,8 +166,9 @@ class Differentiation {
       growth -= EstimateShardBytes(sig.outputs[i].type, OutputLayout(sig, i, strategy), mesh_);
     }
     for (int i = 0; i < node.inputs.size(); ++i) {
-      if (flow_.gives_gradient(id, i))
+      if (flow_.gives_gradient(id, i)) {
         growth += EstimateShardBytes(sig.inputs[i].type, InputLayout(sig, i, strategy), mesh_);
+      }
     }
     return growth <= 0 ? partial : AxisSet();
   }
@@ -227,56 +231,6 @@ class Differentiation {
 
 BackwardProgram Differentiate(const Plan& plan, const Dataflow& flow, const Program& forward) {
   return Differentiation(plan, flow, forward).Run();
-}
-
-ScheduledPlan::ScheduledPlan(Plan given)
-    : plan(std::move(given)),
-      flow(*plan.graph, plan.training.has_value()),
-      forward(Schedule(plan)) {
-  if (plan.training) backward = Differentiate(plan, flow, forward);
-}
-
-std::vector<Collective> ScheduledPlan::Collectives() const {
-  const Graph& graph = *plan.graph;
-  const Mesh* mesh = plan.mesh.get();
-  std::vector<Collective> all;
-  for (const auto& instruction : forward.instructions)
-    AppendCollectives(all, plan, forward, instruction);
-  const size_t forward_count = all.size();
-
-  const auto add_move = [&](int node, int id, const Layout& from, const Layout& to,
-                            const std::string& reason) {
-    const TensorType& type = graph.values()[id].type;
-    AppendCollectives(all, ReshardSteps(type, from, to, *mesh), type, *mesh, reason,
-                      graph.nodes()[node].name);
-  };
-  for (const auto& instruction : backward.instructions) {
-    if (const auto* move = std::get_if<BackwardProgram::Move>(&instruction)) {
-      const Layout &from = backward.slot_layouts[move->from_slot],
-                   &to = backward.slot_layouts[move->to_slot];
-      add_move(move->node, move->value, from, to,
-               Cat("the gradient of ", graph.values()[move->value].name, " arrives as ",
-                   FormatLayout(from, mesh), " and is needed as ", FormatLayout(to, mesh)));
-    } else if (const auto* again = std::get_if<BackwardProgram::Regather>(&instruction)) {
-      add_move(again->node, again->value, plan.layouts[again->value],
-               forward.slot_layouts[again->slot],
-               Cat(graph.values()[again->value].name,
-                   " is stored cut, and was not kept whole after forward"));
-    } else if (const auto* replay = std::get_if<BackwardProgram::Replay>(&instruction)) {
-      const size_t first = all.size();
-      for (int index : replay->instructions)
-        AppendCollectives(all, plan, forward, forward.instructions[index]);
-      for (Collective& repeated : all | std::views::drop(first))
-        repeated.reason.insert(0, "recomputing: ");
-    } else if (const auto& run = std::get<BackwardProgram::Run>(instruction);
-               run.input_slots[0] != kNone) {
-      plan.sharded_op(run.node).AppendStatistics(all, graph.nodes()[run.node].name,
-                                                 /*is_backward=*/true);
-    }
-  }
-  for (Collective& collective : all | std::views::drop(forward_count))
-    collective.is_backward = true;
-  return all;
 }
 
 }  // namespace spmd

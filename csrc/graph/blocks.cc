@@ -5,8 +5,9 @@ namespace {
 
 std::string_view NumberedPrefix(std::string_view name) {
   for (size_t start = 0, dot; (dot = name.find('.', start)) != name.npos; start = dot + 1) {
-    if (dot > start && name.find_first_not_of("0123456789", start) == dot)
+    if (dot > start && name.find_first_not_of("0123456789", start) == dot) {
       return name.substr(0, dot);
+    }
   }
   return {};
 }

@@ -24,8 +24,9 @@ bool MergesDims(const Signature& sig) {
   const OperandInfo& output = sig.outputs[0];
   int last_dim = -1;
   for (const Part& part : output.parts) {
-    if (sig.factors[part.factor].size != 1 && std::exchange(last_dim, part.dim) == part.dim)
+    if (sig.factors[part.factor].size != 1 && std::exchange(last_dim, part.dim) == part.dim) {
       return true;
+    }
   }
   return false;
 }
@@ -61,15 +62,16 @@ void Dataflow::FindGradients() {
     for (int i = 0; i < node.inputs.size(); ++i) varies |= Varies(id, i);
     for (int i = 0; i < node.outputs.size(); ++i) {
       const OperandInfo& output = node.op->sig.outputs[i];
-      varies_[node.outputs[i]] =
-          varies && !node.stops_gradient && !output.is_placeholder && !IsExact(output.type.dtype);
+      varies_[node.outputs[i]] = varies && !node.op->sig.stops_gradient && !output.is_placeholder &&
+                                 !IsExact(output.type.dtype);
     }
   }
   loss_ = FindLoss(*graph_);
-  if (!varies_[loss_])
+  if (!varies_[loss_]) {
     Fail(
         "the loss depends on nothing that takes a gradient; plan it for inference, without "
         "training.");
+  }
   has_gradient_[loss_] = true;
   for (int id = count - 1; id >= 0; --id) {
     const Node& node = graph_->nodes()[id];

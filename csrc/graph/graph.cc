@@ -73,12 +73,12 @@ void Graph::AddAlias(const std::string& name, int value) { AddName(name, {value}
 int Graph::Append(const std::string& name, std::shared_ptr<const Op> op,
                   std::span<const int> tensors) {
   const int id = static_cast<int>(nodes_.size());
-  if (id == kMostNodes)
+  if (id == kMostNodes) {
     Fail("a graph has at most ", kMostNodes,
          " nodes; plan a part of the model, or fewer steps of a loop.");
+  }
   Node node = {FreeName(name), std::move(op), {}, {}};
   for (const Operand& input : node.op->call.inputs()) node.inputs.push_back(tensors[input.source]);
-  node.stops_gradient = node.op->call.name() == "aten.detach";
   const auto& outputs = node.op->sig.outputs;
   for (const OperandInfo& output : outputs) {
     node.outputs.push_back(static_cast<int>(values_.size()));
@@ -112,8 +112,9 @@ int Graph::AddFallback(const std::string& name, const std::string& op_name,
   const auto describe = [results](const OpCall& op) {
     SignatureBuilder sig(op);
     for (const Operand& input : op.inputs()) sig.WholeInput(input);
-    for (const TensorType& result : results)
+    for (const TensorType& result : results) {
       sig.Output("out", sig.Whole(result.shape), result.dtype);
+    }
     sig.Random();  // For all we know.
     return sig.Build();
   };

@@ -26,7 +26,6 @@ struct Node {
   std::shared_ptr<const Op> op;  // Shared by nodes that make the same call.
   ValueIds inputs, outputs;
   bool is_fallback = false;  // It has no rule, and runs replicated.
-  bool stops_gradient = false;
 };
 
 struct Name {

@@ -18,8 +18,8 @@ std::vector<const Name*> Matches(const Graph& graph, const std::string& key);
 // The pinned layout of each value, if it has one.
 using Pinned = std::vector<std::optional<Layout>>;
 
-// An exact name beats a glob. Keys of equal
-// standing that disagree, a key that matches nothing and a layout that does not fit are errors.
+// An exact name beats a glob. Keys of equal standing that disagree, a key that matches nothing and
+// a layout that does not fit are errors.
 Pinned ResolvePins(const Graph& graph, const Mesh& mesh, const std::vector<Pin>& pins);
 
 }  // namespace spmd

@@ -1,13 +1,13 @@
 #include "graph/program.h"
 
 #include "layout/reshard.h"
-#include "layout/text.h"
 
 namespace spmd {
 
 Program Schedule(const Plan& plan) {
   const Graph& graph = *plan.graph;
   Program program = {{}, plan.layouts};
+  program.instructions.reserve(2 * graph.nodes().size());
   Buckets buckets(plan);
   std::vector<ValueIds> copies(graph.values().size());
   const auto new_slot = [&](Layout layout) {
@@ -67,26 +67,6 @@ ValueIds Reads(const Program::Instruction& instruction) {
 ValueIds Writes(const Program::Instruction& instruction) {
   const auto* run = std::get_if<Program::Run>(&instruction);
   return run ? run->output_slots : ValueIds{std::get<Program::Move>(instruction).to_slot};
-}
-
-void AppendCollectives(std::vector<Collective>& out, const Plan& plan, const Program& program,
-                       const Program::Instruction& instruction) {
-  const ShardedOp sharded = plan.sharded_op(NodeOf(instruction));
-  const std::string& node = plan.graph->nodes()[NodeOf(instruction)].name;
-  const auto* move = std::get_if<Program::Move>(&instruction);
-  if (!move) return sharded.AppendStatistics(out, node);
-  const Layout &from = program.slot_layouts[move->from_slot],
-               &to = program.slot_layouts[move->to_slot];
-  const Value& value = plan.graph->values()[move->value];
-  const std::string start = FormatLayout(from, plan.mesh.get()),
-                    end = FormatLayout(to, plan.mesh.get());
-  if (move->input >= 0 && value.kind != ValueKind::kParameter)
-    return sharded.AppendMoves(out, move->input, from, node);
-  AppendCollectives(out, ReshardSteps(value.type, from, to, *plan.mesh), value.type, *plan.mesh,
-                    move->input >= 0
-                        ? Cat(value.name, " is stored as ", start, " and used as ", end)
-                        : Cat(value.name, " is made as ", start, " and passed on as ", end),
-                    node);
 }
 
 }  // namespace spmd

@@ -33,7 +33,4 @@ int NodeOf(const Program::Instruction& instruction);
 ValueIds Reads(const Program::Instruction& instruction);
 ValueIds Writes(const Program::Instruction& instruction);
 
-void AppendCollectives(std::vector<Collective>& out, const Plan& plan, const Program& program,
-                       const Program::Instruction& instruction);
-
 }  // namespace spmd

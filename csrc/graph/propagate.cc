@@ -21,6 +21,7 @@ class Propagation {
  public:
   Propagation(const Graph& graph, const Mesh& mesh, Pinned pins)
       : graph_(graph), mesh_(mesh), pins_(std::move(pins)), neighbors_(pins_.size()) {
+    wants_.reserve(pins_.size());
     for (size_t id = 0; id < pins_.size(); ++id) {
       wants_.push_back(pins_[id] ? Want{*pins_[id], mesh.axes()}
                                  : Want{Layout::Replicated(graph.values()[id].type.rank()), {}});
@@ -80,10 +81,12 @@ class Propagation {
           is_queued[neighbor] = true;
         }
       };
-      for (int i = 0; i < node.inputs.size(); ++i)
+      for (int i = 0; i < node.inputs.size(); ++i) {
         offer(node.inputs[i], InputLayout(node.op->sig, i, strategy));
-      for (int i = 0; i < node.outputs.size(); ++i)
+      }
+      for (int i = 0; i < node.outputs.size(); ++i) {
         offer(node.outputs[i], OutputLayout(node.op->sig, i, strategy));
+      }
       is_queued[id] = false;
     }
   }
@@ -114,6 +117,8 @@ class Propagation {
   }
 
   void ChooseStrategies(Plan& plan) const {
+    plan.layouts.reserve(wants_.size());
+    plan.strategies.reserve(graph_.nodes().size());
     for (const Want& want : wants_) plan.layouts.push_back(want.layout);
     // Once a pending reduction has been carried out for one user, the rest start from its result.
     std::vector<Layout> latest = plan.layouts;

@@ -43,7 +43,10 @@ void Layout::Uncut(AxisSet axes, const Mesh& mesh) {
 uint64_t HashOf(const Layout& layout) {
   Hasher hasher;
   hasher.Add(uint64_t{layout.partial.bits()} << 8 | static_cast<uint64_t>(layout.op));
-  for (const Cut& cut : layout.cuts) hasher.Add(cut.dim << 8 | cut.axis), hasher.Add(cut.blocks);
+  for (const Cut& cut : layout.cuts) {
+    hasher.Add(cut.dim << 8 | cut.axis);
+    hasher.Add(cut.blocks);
+  }
   return hasher.digest();
 }
 

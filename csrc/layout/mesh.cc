@@ -5,6 +5,7 @@
 #include <numeric>
 #include <unordered_map>
 
+#include "base/hash.h"
 #include "base/scanner.h"
 
 namespace spmd {
@@ -50,8 +51,10 @@ MeshPtr Intern(MeshPtr mesh) {
   static std::unordered_multimap<size_t, std::weak_ptr<const Mesh>> live;
   static size_t sweep_at = 0;
 
-  size_t hash = std::hash<std::string>()(Cat(mesh->shape(), Join(mesh->names())));
-  for (int64_t rank : mesh->ranks()) hash = hash * 1000003 + rank;
+  Hasher hasher;
+  hasher.Add(std::hash<std::string>()(Cat(mesh->shape(), Join(mesh->names()))));
+  for (int64_t rank : mesh->ranks()) hasher.Add(rank);
+  const size_t hash = hasher.digest();
 
   const std::lock_guard lock(mutex);
   if (live.size() >= sweep_at) {

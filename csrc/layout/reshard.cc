@@ -296,8 +296,9 @@ std::optional<StepKind> DirectStep(const TensorType& type, const Layout& from, c
       if (shares || !IsEven({&cut, 1}, type.shape[cut.dim], mesh)) return std::nullopt;
     }
   }
-  if (to.partial.contains(axis))
+  if (to.partial.contains(axis)) {
     return from.partial.contains(axis) ? std::nullopt : std::optional(StepKind::kPad);
+  }
   if (from.partial.contains(axis)) return after ? StepKind::kReduceScatter : StepKind::kAllReduce;
   return !before ? StepKind::kSlice : after ? StepKind::kAllToAll : StepKind::kAllGather;
 }
@@ -318,8 +319,9 @@ Traffic ReshardTraffic(const TensorType& type, const Layout& from, const Layout&
                        const Mesh& mesh) {
   if (from == to) return {};
   const AxisSet axes = DifferingAxes(from, to);
-  if (const auto kind = DirectStep(type, from, to, axes, mesh))
+  if (const auto kind = DirectStep(type, from, to, axes, mesh)) {
     return {EstimateBytes(*kind, axes, from, type, mesh), IsCollective(*kind)};
+  }
   return Router(type, from, to, mesh, nullptr).traffic();
 }
 

@@ -27,8 +27,9 @@ class LayoutReader {
   Layout Finish() {
     if (in_.Take("{")) {
       const std::string_view name = in_.TakeWord();
-      if (name.empty() || !in_.Take(":"))
+      if (name.empty() || !in_.Take(":")) {
         in_.FailExpected("a reduction and its axes, as in {sum:tp},");
+      }
       const ReduceOp op = ParseReduceOp(name);
       AxisSet axes;
       if (in_.Sees("}")) in_.FailExpected("a mesh axis");

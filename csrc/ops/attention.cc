@@ -42,7 +42,7 @@ Signature Attention(const OpCall& op) {
     heads = {all};
     key_heads = value_heads = {shared};
   } else if (is_grouped) {
-    heads = {sig.Whole()}, key_heads = {sig.Whole()}, value_heads = {sig.Whole()};
+    for (Factors* own : {&heads, &key_heads, &value_heads}) *own = {sig.Whole()};
   }
   const Factor queries = Queries(sig, op.Bool("is_causal")), keys = sig.Whole(),
                features = sig.Whole();
@@ -134,18 +134,17 @@ Signature Rotary(const OpCall& op) {
 
 void AddAttentionRules(Registry& rules) {
   rules.Add("flash_attention",
-            "Tensor q, Tensor k, Tensor v, Tensor? fixed_seed_offset, Tensor? attn_mask, float "
-            "dropout=0, "
-            "bool causal=False, bool return_softmax=False, bool is_test=False, str? rng_name",
+            "Tensor q, Tensor k, Tensor v, Tensor? fixed_seed_offset, Tensor? attn_mask, "
+            "float dropout=0, bool causal=False, bool return_softmax=False, bool is_test=False, "
+            "str? rng_name",
             FlashAttention);
   rules.Add("fused_rotary_position_embedding",
             "Tensor q, Tensor? k, Tensor? v, Tensor? sin, Tensor? cos, Tensor? position_ids, "
             "bool use_neox_rotary_style=True, bool time_major=False, float rotary_emb_base=10000",
             Rotary);
   rules.Aten("scaled_dot_product_attention",
-             "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float dropout_p=0, bool "
-             "is_causal=False, "
-             "float? scale, bool enable_gqa=False",
+             "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float dropout_p=0, "
+             "bool is_causal=False, float? scale, bool enable_gqa=False",
              Attention);
 }
 

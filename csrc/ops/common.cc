@@ -70,8 +70,9 @@ void LookupKernel(SignatureBuilder& sig, Factor rows, const Operand& ids, int fi
 }
 
 void CheckIndices(const OpCall& op, const Operand& indices) {
-  if (IsInexact(indices.dtype()))
+  if (IsInexact(indices.dtype())) {
     Fail(op.NameOf(indices), " must hold integers, got ", indices.dtype(), ".");
+  }
 }
 
 DType ResultType(const OpCall& op) {
@@ -93,8 +94,9 @@ DType ResultType(const OpCall& op) {
   }
   DType result = DType::kUnknown;
   for (const std::optional<DType>& tier : tiers) {
-    if (tier && ClassOf(*tier) > ClassOf(result))
+    if (tier && ClassOf(*tier) > ClassOf(result)) {
       result = IsInexact(result) ? ComplexOf(result) : *tier;
+    }
   }
   return result;
 }
@@ -113,8 +115,9 @@ Ints PerDim(const OpCall& op, std::string_view param, int count, int64_t fallbac
     }
   }
   if (values.size() <= 1) return Ints(count, values.empty() ? fallback : values[0]);
-  if (values.size() != count)
+  if (values.size() != count) {
     Fail(op.ShownName(param), " needs 1 or ", count, " entries, got ", values, ".");
+  }
   return values;
 }
 

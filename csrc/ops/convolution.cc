@@ -54,8 +54,9 @@ struct Convolving {
           result = (size + padded - reach) / stride[i] + 1;
         }
         if (fixed.size() == count) result = fixed[i];
-        if (result < 0)
+        if (result < 0) {
           Fail("a window of ", reach, " does not fit spatial dim ", i, ", of size ", size, ".");
+        }
       }
       const bool is_pointwise =
           window == 1 && stride[i] == 1 && padded == 0 && extra[i] == 0 && fixed.empty();

@@ -34,8 +34,9 @@ Signature Positional(const OpCall& op, const Shape& shape, DType dtype) {
 
 Signature Arange(const OpCall& op) {
   const double count = std::ceil((op.Number("end") - op.Number("start")) / op.Number("step", 1));
-  if (!(count >= 0 && count <= static_cast<double>(kMaxElements)))
+  if (!(count >= 0 && count <= static_cast<double>(kMaxElements))) {
     Fail("start, end and step give no valid length.");
+  }
   const auto is_float = [&](const char* param) {
     return std::holds_alternative<double>(op.attr(param));
   };

@@ -12,8 +12,9 @@ enum Reduction { kNoReduction, kMean, kTotal };
 void CombineClasses(SignatureBuilder& sig, Factor classes, const Factors& batch, Scores scores,
                     int extra_sums, DType dtype) {
   sig.info(classes).needs_contiguous = true;
-  if (scores == kLogits)
+  if (scores == kLogits) {
     sig.AllReduce("each sample's largest logit", {classes}, batch, kMax, StatisticType(dtype));
+  }
   sig.AllReduce("each sample's sums", {classes}, batch, kSum, StatisticType(dtype),
                 1 + (scores == kLogits) + extra_sums);
 }
@@ -42,10 +43,12 @@ Signature SoftmaxCrossEntropy(const OpCall& op) {
   sig.Kernel("cross_entropy", {classes}, {scores, is_soft, kNoReduction});
 
   FactorInfo& info = sig.info(classes);
-  if (axis != x.rank() - 1)
+  if (axis != x.rank() - 1) {
     info.refusal = "Paddle's kernel can cut the softmax axis only if it is the last";
-  if (!use_softmax)
+  }
+  if (!use_softmax) {
     info.refusal = "Paddle's kernel cannot cut the softmax axis with use_softmax=False";
+  }
   if (is_soft) info.refusal = "Paddle's kernel cannot cut the softmax axis with soft_label=True";
   info.stock_kernel = !info.refusal;
   sig.paddle().last_operand_first = true;
@@ -54,8 +57,9 @@ Signature SoftmaxCrossEntropy(const OpCall& op) {
 
 Reduction ReductionOf(const OpCall& op) {
   const int64_t reduction = op.Int("reduction");
-  if (reduction < kNoReduction || reduction > kTotal)
+  if (reduction < kNoReduction || reduction > kTotal) {
     Fail("reduction must be 0 (none), 1 (mean) or 2 (sum), got ", reduction, ".");
+  }
   return Reduction(reduction);
 }
 

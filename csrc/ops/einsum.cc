@@ -58,8 +58,9 @@ Signature Contract(const OpCall& op, std::string equation) {
     const int unnamed = std::max(0, input.rank() - written.size() + 1);
     if (written.contains(kEllipsis)) ellipsis_rank = std::max(ellipsis_rank, unnamed);
     const Letters& letters = terms.emplace_back(Expand(written, unnamed));
-    if (letters.size() != input.rank())
+    if (letters.size() != input.rank()) {
       Fail(op.NameOf(input), " has rank ", input.rank(), ", which does not fit ", Quote(term), ".");
+    }
     for (int dim = 0; dim < letters.size(); ++dim) {
       Use& use = uses[letters[dim]];
       use.size = Broadcast({use.size}, {input.size(dim)})[0];
@@ -84,8 +85,9 @@ Signature Contract(const OpCall& op, std::string equation) {
   const auto dims = [&](const Letters& letters) {
     Factors found;
     for (int letter : letters) {
-      if (!factors.contains(letter))
+      if (!factors.contains(letter)) {
         Fail("the output has the letter ", static_cast<char>(letter), ", which no operand has.");
+      }
       found.push_back(factors[letter]);
     }
     return found;

@@ -85,19 +85,18 @@ void AddEmbeddingRules(Registry& rules) {
   rules.Add("c_embedding", "Tensor weight, Tensor ids|x, int start_index=0, int vocab_size=-1",
             Embedding);
   rules.Aten("embedding",
-             "Tensor weight, Tensor ids|indices, int padding_idx=-1, bool "
-             "scale_grad_by_freq=False, bool sparse=False",
+             "Tensor weight, Tensor ids|indices, int padding_idx=-1, "
+             "bool scale_grad_by_freq=False, bool sparse=False",
              Embedding);
   rules.Aten("embedding_dense_backward",
-             "Tensor grad_output, Tensor indices, int num_weights, int padding_idx, bool "
-             "scale_grad_by_freq",
+             "Tensor grad_output, Tensor indices, int num_weights, int padding_idx, "
+             "bool scale_grad_by_freq",
              EmbeddingBackward);
-  rules.Aten(
-      "_embedding_bag _embedding_bag_forward_only",
-      "Tensor weight, Tensor indices, Tensor offsets, bool scale_grad_by_freq=False, int mode=0, "
-      "bool sparse=False, Tensor? per_sample_weights, bool include_last_offset=False, int "
-      "padding_idx=-1",
-      EmbeddingBag);
+  rules.Aten("_embedding_bag _embedding_bag_forward_only",
+             "Tensor weight, Tensor indices, Tensor offsets, bool scale_grad_by_freq=False, "
+             "int mode=0, bool sparse=False, Tensor? per_sample_weights, "
+             "bool include_last_offset=False, int padding_idx=-1",
+             EmbeddingBag);
 }
 
 }  // namespace spmd

@@ -87,8 +87,9 @@ Signature ByCoordinates(const OpCall& op) {
   const Operand &x = op.input("x"), &index = op.input("index", 1);
   CheckIndices(op, index);
   const int64_t depth = index.size(-1);
-  if (depth < 0 || depth > x.rank())
+  if (depth < 0 || depth > x.rank()) {
     Fail("the last dim of index must have a size from 0 to ", x.rank(), ", got ", depth, ".");
+  }
   const bool adds = op.has_input("updates");
   SignatureBuilder sig(op);
   const Factors dims = WholeAlong(sig, x.shape(), Range(0, depth));

@@ -22,13 +22,15 @@ AdvancedIndex::AdvancedIndex(SignatureBuilder& sig, const OpCall& op, FactorKind
     extra += count - 1;
     picked = Broadcast(picked, IsMask(index) ? Shape{kUnknownSize} : index.shape());
   }
-  if (indexed.empty() || indexed.back() >= source.rank())
+  if (indexed.empty() || indexed.back() >= source.rank()) {
     Fail("the indices do not fit a tensor of rank ", source.rank(), ".");
+  }
 
   x = WholeAlong(sig, source.shape(), indexed);
   const Factors dims = sig.Add("index", has_mask ? kWhole : kind, picked);
-  for (const Operand& index : indices)
+  for (const Operand& index : indices) {
     IsMask(index) ? sig.WholeInput(index) : sig.BroadcastInput(index, dims);
+  }
   const bool are_adjacent = indexed.back() - indexed[0] + 1 == indexed.size();
   first_dim = are_adjacent ? static_cast<int>(indexed[0]) : 0;
   const Factors rest = Reduced(sig, x, indexed, false);

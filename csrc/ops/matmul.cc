@@ -72,7 +72,8 @@ Signature GroupedMatmul(const OpCall& op) {
     sig.Input("offs", {sig.Whole(y.size(0))});
     sig.Output("out", {m, n}, op.Get("out_dtype", x.dtype()));
     sig.Kernel("grouped_matmul", {experts, m, n, k});
-    sig.Multiplies({experts, m, n, k}, 1.0 / static_cast<double>(std::max<int64_t>(y.size(0), 1)));
+    sig.Multiplies({m, n, k});
+    sig.effort().multiplications.back().sorted_by = experts.id;
   } else {
     Fail("only a 3-D second operand, one matrix for each expert, has a rule.");
   }
@@ -108,13 +109,13 @@ Signature RowDistances(const OpCall& op) {
 
 void AddMatmulRules(Registry& rules) {
   rules.Add("matmul matmul_v2",
-            "Tensor x, Tensor y, bool trans_x|transpose_x|trans_x=False, bool "
-            "trans_y|transpose_y|trans_y=False",
+            "Tensor x, Tensor y, bool trans_x|transpose_x|trans_x=False, "
+            "bool trans_y|transpose_y|trans_y=False",
             With(Matmul, 0, 0));
   rules.Add("bmm", "Tensor x, Tensor y", With(Matmul, 3, 3));
   rules.Add("fused_gemm_epilogue",
-            "Tensor x, Tensor y, Tensor bias, bool trans_x=False, bool trans_y=False, str "
-            "activation=none",
+            "Tensor x, Tensor y, Tensor bias, bool trans_x=False, bool trans_y=False, "
+            "str activation=none",
             With(Matmul, 0, 2));
   rules.Add("linear", "Tensor x, Tensor weight, Tensor? bias", Linear);
   rules.Add("linear_v2", "Tensor input, Tensor weight, Tensor bias, bool transpose_weight=False",

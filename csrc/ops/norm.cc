@@ -50,8 +50,9 @@ Signature LayerNorm(const OpCall& op, bool centers, Extras extras) {
   const Factors per_row =
       op.schema().is_aten ? Factors{rows, sig.Whole(Shape(axes.size(), 1))} : rows;
   if (extras != kNone && centers) sig.Output("mean", per_row, statistic);
-  if (extras != kNone)
+  if (extras != kNone) {
     sig.Output(extras == kMeanAndVariance ? "variance" : "inverse_std", per_row, statistic);
+  }
   if (centers) sig.AllReduce("each row's sum", axes, rows, kSum, statistic);
   sig.AllReduce("each row's sum of squares", axes, rows, kSum, statistic);
   sig.Kernel("normalize", axes, {centers, extras});
@@ -65,8 +66,9 @@ Signature LayerNormBackward(const OpCall& op) {
   const Factors rows = sig.Add("batch", kReduce, x.shape().slice(0, first)),
                 axes = sig.Whole(x.shape().from(first));
   for (const char* name : {"grad_out", "x"}) sig.Input(name, {rows, axes});
-  for (const char* name : {"mean", "rstd"})
+  for (const char* name : {"mean", "rstd"}) {
     sig.Input(name, {rows, sig.Whole(Shape(axes.size(), 1))});
+  }
   for (const char* name : {"weight", "bias"}) {
     if (op.has_input(name)) sig.Input(name, axes);
   }
@@ -107,13 +109,15 @@ Signature BatchNorm(const OpCall& op, BatchExtras extras) {
 
   const DType statistic = StatisticType(x.dtype());
   const auto running = [&] {
-    for (const char* name : {"running_mean", "running_var"})
+    for (const char* name : {"running_mean", "running_var"}) {
       sig.Output(name, {channels}, op.input(name).dtype());
+    }
   };
   if (extras == kRunningThenSaved) running();
   for (const char* name : {"saved_mean", "saved_inverse_std"}) {
-    if (extras != kResultOnly)
+    if (extras != kResultOnly) {
       trains ? sig.Output(name, {channels}, statistic) : sig.Placeholder(name, {0}, statistic);
+    }
   }
   if (extras == kSavedThenRunning) running();
 
@@ -137,8 +141,9 @@ struct Grouped {
                                                       : op.has_attr("groups")
                                                           ? IntAtLeast(op, "groups", 1)
                                                           : size;
-    if (size > 0 && size % count != 0)
+    if (size > 0 && size % count != 0) {
       Fail("the ", size, " channels are not divisible into ", count, " groups.");
+    }
     batch = sig.Add("batch", batch_kind, x.size(0));
     groups = is_unsaid ? sig.Whole(kUnknownSize) : sig.Map("groups", count);
     channels = is_unsaid       ? sig.Whole(size)
@@ -194,13 +199,12 @@ void AddNormRules(Registry& rules) {
             With(LayerNorm, false, kInverseStd));
   rules.Add("group_norm", affine + ", int groups=-1, str data_format=NCHW", With(GroupNorm, true));
   rules.Add("instance_norm", affine, With(GroupNorm, true));
-  rules.Add(
-      "batch_norm",
-      "Tensor x, Tensor running_mean|mean, Tensor running_var|variance, Tensor? weight|scale, "
-      "Tensor? bias, "
-      "bool is_test=False, float momentum=9e-1, float eps|epsilon=1e-5, str data_format=NCHW, "
-      "bool use_global_stats=False, bool trainable_statistics=False",
-      With(BatchNorm, kRunningThenSaved));
+  rules.Add("batch_norm",
+            "Tensor x, Tensor running_mean|mean, Tensor running_var|variance, "
+            "Tensor? weight|scale, Tensor? bias, bool is_test=False, float momentum=9e-1, "
+            "float eps|epsilon=1e-5, str data_format=NCHW, bool use_global_stats=False, "
+            "bool trainable_statistics=False",
+            With(BatchNorm, kRunningThenSaved));
 
   rules.Aten("softmax", "Tensor self, int dim, dtype? dtype", With(Softmax, false));
   rules.Aten("log_softmax", "Tensor self, int dim, dtype? dtype", With(Softmax, true));
@@ -214,8 +218,7 @@ void AddNormRules(Registry& rules) {
   rules.Aten("rms_norm", layer + "float? eps", With(LayerNorm, false, kNone));
   rules.Aten("native_layer_norm_backward",
              "Tensor grad_out, Tensor input, int[] normalized_shape, Tensor mean, Tensor rstd, "
-             "Tensor? weight, "
-             "Tensor? bias, int[] output_mask",
+             "Tensor? weight, Tensor? bias, int[] output_mask",
              LayerNormBackward);
 
   const std::string scaled = "Tensor input, Tensor? weight, Tensor? bias, ";

@@ -58,8 +58,9 @@ Signature Pointwise(const OpCall& op, Result result, Linear linear) {
     LinearInAll(sig, op, is_cast ? kSum : ReduceOps::Any());
     if (!is_cast) sig.effort().result = Effort::kView;
   }
-  if (linear == kLargest || linear == kSmallest)
+  if (linear == kLargest || linear == kSmallest) {
     LinearInAll(sig, op, linear == kLargest ? kMax : kMin);
+  }
   return sig.Build();
 }
 
@@ -190,8 +191,9 @@ class Table {
   void Aten(std::string_view names, std::string_view schema, const Registry::Describe& describe) {
     rules_.Aten(names, schema, describe);
     std::vector<std::string> in_place = Split(names, ' ');
-    for (std::string& name : in_place)
+    for (std::string& name : in_place) {
       name = name.starts_with("__") ? Cat("__i", name.substr(2)) : name + "_";
+    }
     rules_.Aten(Join(in_place, " "), schema, Marked(describe, &Signature::is_in_place));
   }
 
@@ -239,13 +241,12 @@ void AddPaddleNames(Registry& rules) {
   table.Paddle("maximum", kBinary, kSame, kLargest);
   table.Paddle("minimum", kBinary, kSame, kSmallest);
   table.Paddle(
-      "bitwise_and bitwise_or bitwise_xor elementwise_binary elementwise_pow floor_divide fmax "
-      "fmin "
-      "heaviside remainder trunc_divide",
+      "bitwise_and bitwise_or bitwise_xor elementwise_binary elementwise_pow floor_divide "
+      "fmax fmin heaviside remainder trunc_divide",
       kBinary);
   table.Paddle(
-      "equal not_equal greater_than greater_equal less_than less_equal logical_and logical_or "
-      "logical_xor",
+      "equal not_equal greater_than greater_equal less_than less_equal logical_and "
+      "logical_or logical_xor",
       kBinary, kBool);
   rules.Add("where", "Tensor condition, Operand x, Operand y", Select);
   rules.Add("fill", "Tensor x, Scalar value=0", Overwrite);
@@ -253,8 +254,8 @@ void AddPaddleNames(Registry& rules) {
   rules.Add("label_smooth", "Tensor x|label, Tensor? prior_dist, float epsilon=0", SmoothLabels);
 
   const std::string dropout =
-      "Tensor? seed_tensor, Scalar p=5e-1, bool is_test=False, str mode=upscale_in_train, int "
-      "seed=0, bool fix_seed=False";
+      "Tensor? seed_tensor, Scalar p=5e-1, bool is_test=False, str mode=upscale_in_train, "
+      "int seed=0, bool fix_seed=False";
   rules.Add("bernoulli poisson", kUnary, Random(With(Pointwise, kSame, kNever)));
   rules.Add("dropout", "Tensor x, " + dropout, With(WithSecondOutput, "mask", DType::kU8, true));
   rules.Add("fused_dropout_add", "Tensor x, Tensor y, " + dropout,
@@ -265,8 +266,8 @@ void AddAtenUnary(Registry& rules) {
   Table table(rules);
   constexpr std::string_view kUnary = "Tensor self";
   table.Aten(
-      "bitwise_not ceil floor frac hardsigmoid hardswish mish relu6 selu sgn sign silu square "
-      "trunc",
+      "bitwise_not ceil floor frac hardsigmoid hardswish mish relu6 selu sgn sign silu "
+      "square trunc",
       kUnary);
   table.Aten(
       "acos acosh asin asinh atan atanh cos cosh digamma erf erfc erfinv exp2 i0 lgamma "
@@ -276,11 +277,9 @@ void AddAtenUnary(Registry& rules) {
   table.Aten("relu", kUnary, With(SavingResult, kSame));
   table.Pure(
       "log_sigmoid special_airy_ai special_bessel_j0 special_bessel_j1 special_bessel_y0 "
-      "special_bessel_y1 "
-      "special_entr special_erfcx special_i0e special_i1 special_i1e special_log_ndtr "
-      "special_modified_bessel_i0 "
-      "special_modified_bessel_i1 special_modified_bessel_k0 special_modified_bessel_k1 "
-      "special_ndtr special_ndtri "
+      "special_bessel_y1 special_entr special_erfcx special_i0e special_i1 special_i1e "
+      "special_log_ndtr special_modified_bessel_i0 special_modified_bessel_i1 "
+      "special_modified_bessel_k0 special_modified_bessel_k1 special_ndtr special_ndtri "
       "special_scaled_modified_bessel_k0 special_scaled_modified_bessel_k1 "
       "special_spherical_bessel_j0",
       kUnary, kFloat);
@@ -293,7 +292,8 @@ void AddAtenUnary(Registry& rules) {
   table.Aten("neg conj_physical", kUnary, kSame, kLeading);
   table.Pure("_conj _conj_physical", kUnary, kSame, kLeading);
   table.Aten("deg2rad rad2deg", kUnary, kFloat, kLeading);
-  table.Pure("alias clone contiguous detach lift_fresh_copy positive", kUnary, kSame, kCopies);
+  table.Pure("alias clone contiguous lift_fresh_copy positive", kUnary, kSame, kCopies);
+  rules.Aten("detach", kUnary, Marked(With(Pointwise, kSame, kCopies), &Signature::stops_gradient));
   table.Pure("_to_copy", "Tensor self, dtype? dtype, bool non_blocking=False", kFirst, kCopies);
   rules.Aten("type_as", "Tensor self, Tensor other", CastLike);
 
@@ -349,9 +349,9 @@ void AddAtenWithOperands(Registry& rules) {
   table.Pure("maximum max", "Tensor self, Tensor other", kSame, kLargest);
   table.Pure("minimum min", "Tensor self, Tensor other", kSame, kSmallest);
   table.Aten(
-      "bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift __and__ __or__ "
-      "__xor__ "
-      "__lshift__ __rshift__ floor_divide fmod remainder gcd lcm hypot nextafter igamma igammac",
+      "bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift __and__ "
+      "__or__ __xor__ __lshift__ __rshift__ floor_divide fmod remainder gcd lcm hypot "
+      "nextafter igamma igammac",
       kBinary);
   table.Pure("fmax fmin logaddexp logaddexp2", kBinary);
   table.Aten("atan2 copysign ldexp xlogy", kBinary, kFloat);
@@ -375,8 +375,8 @@ void AddAtenWithOperands(Registry& rules) {
         "Operand x, Operand n", kFloat);
   }
   table.Pure(
-      "special_hermite_polynomial_h special_hermite_polynomial_he special_laguerre_polynomial_l "
-      "special_legendre_polynomial_p",
+      "special_hermite_polynomial_h special_hermite_polynomial_he "
+      "special_laguerre_polynomial_l special_legendre_polynomial_p",
       "Operand x, Operand n", kFloat);
 
   table.Aten("clamp clip", "Tensor self, Operand? min, Operand? max");

@@ -47,8 +47,9 @@ Signature Pool(const OpCall& op, int count, Method method) {
 }
 
 Signature Resize(const OpCall& op, int count, Method method) {
-  if (op.has_attr("output_size"))
+  if (op.has_attr("output_size")) {
     return Resample(op, PerDim(op, "output_size", count, 1, 0), method);
+  }
   const Operand& x = op.input("x", count + 1);
   const Floats scales = op.Get<Floats>("scale_factors");
   if (std::ssize(scales) != count) Fail("give output_size, or ", count, " scale_factors.");
@@ -56,8 +57,9 @@ Signature Resize(const OpCall& op, int count, Method method) {
   for (int i = 0; i < count; ++i) {
     if (sizes[i] < 0) continue;
     const double size = std::floor(static_cast<double>(sizes[i]) * scales[i]);
-    if (!(size >= 0 && size <= static_cast<double>(kMaxElements)))
+    if (!(size >= 0 && size <= static_cast<double>(kMaxElements))) {
       Fail("scale_factors gives no valid size.");
+    }
     sizes[i] = static_cast<int64_t>(size);
   }
   return Resample(op, sizes, method);

@@ -143,15 +143,14 @@ void AddReductionRules(Registry& rules) {
   rules.Add("mean_all", "Tensor x", Mean);
   rules.Add("logsumexp", axes + ", bool reduce_all=False", LogSumExp);
   rules.Add("frobenius_norm", axes + ", bool reduce_all=False", VectorNorm);
-  rules.Add(
-      "p_norm",
-      "Tensor x, float ord|porder=2, int dim|axis=-1, float epsilon=1e-12, bool keepdim=False, "
-      "bool reduce_all|asvector=False",
-      VectorNorm);
+  rules.Add("p_norm",
+            "Tensor x, float ord|porder=2, int dim|axis=-1, float epsilon=1e-12, "
+            "bool keepdim=False, bool reduce_all|asvector=False",
+            VectorNorm);
   rules.Add("squared_l2_norm", "Tensor x", SquaredNorm);
   rules.Add("argmax argmin",
-            "Tensor x, int? dim|axis, bool keepdim|keepdims=False, bool reduce_all|flatten=False, "
-            "dtype? dtype",
+            "Tensor x, int? dim|axis, bool keepdim|keepdims=False, "
+            "bool reduce_all|flatten=False, dtype? dtype",
             With(Locate, false));
 
   const std::string dims = "Tensor self, int[]? dim, bool keepdim=False",

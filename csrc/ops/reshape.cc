@@ -22,8 +22,9 @@ class Regrouping {
       const auto [i_end, j_end] = EndOfGroup(i, j);
       int i_back = i_end - 1, j_back = j_end - 1;
       Peel(i_back, j_back, i - 1, j - 1, -1);
-      if (i_back == i && j_back == j && from_.rest[i] < 0 && to_.rest[j] < 0)
+      if (i_back == i && j_back == j && from_.rest[i] < 0 && to_.rest[j] < 0) {
         Share(i, j, kUnknownSize, +1);
+      }
       i = i_end;
       j = j_end;
     }
@@ -89,7 +90,11 @@ class Regrouping {
       if (a < 0 || b < 0 || (a <= b ? i == from_.rest.size() : j == to_.rest.size())) {
         return {from_.rest.size(), to_.rest.size()};
       }
-      a <= b ? a = MulSizes(a, from_.rest[i++]) : b = MulSizes(b, to_.rest[j++]);
+      if (a <= b) {
+        a = MulSizes(a, from_.rest[i++]);
+      } else {
+        b = MulSizes(b, to_.rest[j++]);
+      }
     } while (a != b || a < 0);
     return {i, j};
   }
@@ -109,8 +114,9 @@ Shape CompleteShape(const Shape& from, Shape to, const Ints& copied) {
   for (int dim = 0; dim < to.size(); ++dim) {
     if (copied.contains(dim)) continue;
     if (to[dim] < -1) Fail("the target shape has the negative size ", to[dim], ".");
-    if (to[dim] == -1 && std::exchange(open, dim) >= 0)
+    if (to[dim] == -1 && std::exchange(open, dim) >= 0) {
       Fail("only one size of the target shape may be -1.");
+    }
     if (to[dim] >= 0) wanted = MulSizes(wanted, to[dim]);
   }
   if (have < 0) return to;
@@ -138,8 +144,9 @@ Signature Reshape(const OpCall& op) {
   Ints copied;
   for (int dim = 0; dim < to.size() && !op.schema().is_aten; ++dim) {
     if (to[dim] != 0) continue;  // To Paddle, 0 means the input's size.
-    if (dim >= from.size())
+    if (dim >= from.size()) {
       Fail("shape has a 0, which copies dim ", dim, ", but x has rank ", from.size(), ".");
+    }
     to[dim] = from[dim];
     copied.push_back(dim);
   }
@@ -153,16 +160,18 @@ Signature Reshape(const OpCall& op) {
 // A dim of size 1 adds nothing to a merged dim.
 Factors Mergeable(SignatureBuilder& sig, const Shape& sizes) {
   Factors factors;
-  for (int64_t size : sizes)
+  for (int64_t size : sizes) {
     factors.push_back(size == 1 && sizes.size() > 1 ? sig.Whole(1) : sig.Map("d", size));
+  }
   return factors;
 }
 
 Signature Flatten(const OpCall& op) {
   const Shape& shape = op.input("x").shape();
   const int first = op.Dim("start_dim", shape.size()), last = op.Dim("end_dim", shape.size());
-  if (first > last)
+  if (first > last) {
     Fail("the first dim to flatten, ", first, ", comes after the last, ", last, ".");
+  }
   const int end = std::min(last + 1, shape.size());
   SignatureBuilder sig(op);
   const Factors before = sig.Map("d", shape.slice(0, first)),
@@ -191,9 +200,10 @@ Signature Squeeze(const OpCall& op) {
   if (named.empty() && !(op.schema().is_aten && op.has_attr("dim"))) named = Range(0, shape.size());
   for (int dim = 0; dim < shape.size(); ++dim) {
     if (!named.contains(dim)) continue;
-    if (shape[dim] < 0)
+    if (shape[dim] < 0) {
       Fail("the size of dim ", dim,
            " is unknown, so the result's rank is too; name only dims of known size.");
+    }
     if (shape[dim] == 1) removed.push_back(dim);
   }
   SignatureBuilder sig(op);
@@ -225,9 +235,10 @@ Signature Reorder(const OpCall& op, const Ints& order) {
 Signature Permute(const OpCall& op) {
   const int rank = op.input("x").rank();
   const Ints order = op.DimList("dims", rank);
-  if (order.size() != rank)
+  if (order.size() != rank) {
     Fail(op.ShownName("dims"), " must name each of the ", Count(rank, "dim"), " once, got ",
          op.IntList("dims"), ".");
+  }
   return Reorder(op, order);
 }
 

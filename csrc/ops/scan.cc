@@ -28,8 +28,9 @@ Signature Order(const OpCall& op, Outputs outputs) {
   sig.Input(x, dims);
   if (op.has_attr("k") && x.rank() > 0) {
     const int64_t k = IntAtLeast(op, "k", 0);
-    if (x.size(dim) >= 0 && k > x.size(dim))
+    if (x.size(dim) >= 0 && k > x.size(dim)) {
       Fail("k is ", k, ", but dim ", dim, " has only ", Count(x.size(dim), "element"), ".");
+    }
     dims[dim] = sig.Whole(k);
   }
   if (outputs & kValues) sig.Output("values", dims);

@@ -38,8 +38,9 @@ Signature Scatter(const OpCall& op, const char* fallback) {
   const Factors dims = Paired(sig, x, dim, op.inputs().subspan(1));
   const Factor writes = accumulation && lines_up ? sig.Reduce("index", *accumulation) : sig.Whole();
   sig.Input(index, PairedWith(sig, dims, index, dim, writes));
-  if (has_src)
+  if (has_src) {
     sig.Input("src", PairedWith(sig, dims, op.input("src"), dim, lines_up ? writes : sig.Whole()));
+  }
   const std::string reduce = op.has_attr("reduce") ? op.Str("reduce") : fallback;
   return Finish(sig, op, dims, accumulation, reduce == "assign");
 }
@@ -87,8 +88,8 @@ void AddScatterRules(Registry& rules) {
   rules.Add("scatter", "Tensor x, Tensor index, Tensor src|updates, bool overwrite=True",
             With(IndexWrite, "assign"));
   rules.Add("put_along_axis",
-            "Tensor x|arr, Tensor index|indices, Tensor src|values, int dim|axis, str "
-            "reduce=assign, bool include_self=True",
+            "Tensor x|arr, Tensor index|indices, Tensor src|values, int dim|axis, "
+            "str reduce=assign, bool include_self=True",
             With(Scatter, "assign"));
   rules.Add("index_put", "Tensor x, Tensor[] indices, Tensor src|value, bool accumulate=False",
             IndexPut);

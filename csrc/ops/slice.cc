@@ -20,8 +20,9 @@ class Grain {
   }
 
   Factor Dim(int64_t length) const {
-    if (length <= 0)
+    if (length <= 0) {
       return sig_.Product({sig_.Whole(length), size_ == 1 ? sig_.Whole(1) : factor_});
+    }
     return sig_.Product({sig_.Whole(length / size_), factor_});
   }
 
@@ -42,8 +43,9 @@ class Grain {
 struct Bounds {
   Bounds(int64_t size, int64_t first, int64_t last, int64_t step)
       : start(first), end(last), length(kUnknownSize) {
-    if (step == 0 || step > kMaxElements || step < -kMaxElements)
+    if (step == 0 || step > kMaxElements || step < -kMaxElements) {
       Fail("a slice's step cannot be ", step, ".");
+    }
     if (size < 0) return;
     const auto clamp = [&](int64_t at) {
       return std::clamp<int64_t>(at < 0 ? at + size : at, step > 0 ? 0 : -1,
@@ -60,8 +62,9 @@ struct Bounds {
 std::pair<Factor, Factor> SlicedDim(SignatureBuilder& sig, const OpCall& op, int64_t size) {
   const int64_t step = IntAtLeast(op, "step", 1, 1), first = op.Int("start");
   int64_t last = op.Int("end", INT64_MAX);
-  if (op.has_attr("length"))
+  if (op.has_attr("length")) {
     last = Bounds(size, first, first, 1).start + IntAtLeast(op, "length", 0);
+  }
   const Bounds bounds(size, first, last, step);
   const bool spans_all =
       size < 0 ? first == 0 && last == INT64_MAX && step == 1
@@ -114,8 +117,9 @@ Signature SliceAxes(const OpCall& op) {
   }
   const Ints dropped = op.DimList("decrease_axis", x.rank());
   for (int64_t dim : dropped) {
-    if (!axes.contains(dim) || !SizesAgree(sig.size(dims[dim]), 1))
+    if (!axes.contains(dim) || !SizesAgree(sig.size(dims[dim]), 1)) {
       Fail("decrease_axis names dim ", dim, ", which is not sliced to size 1.");
+    }
   }
   sig.Output("out", Reduced(sig, dims, dropped, false));
   LinearInAll(sig, op);
@@ -144,16 +148,18 @@ constexpr int64_t kMostPieces = 1 << 16;
 
 void CheckPieces(int64_t count) {
   if (count < 0) Fail("the size of the dim is unknown, so the number of outputs is too.");
-  if (count > kMostPieces)
+  if (count > kMostPieces) {
     Fail("that makes ", count, " outputs; an op has at most ", kMostPieces, ".");
+  }
 }
 
 Ints SectionLengths(const OpCall& op, int64_t size) {
   if (op.has_attr("num")) {
     const int64_t count = IntAtLeast(op, "num", 1);
     CheckPieces(count);
-    if (size >= 0 && size % count != 0)
+    if (size >= 0 && size % count != 0) {
       Fail("size ", size, " is not divisible into ", count, " equal parts.");
+    }
     return Ints(static_cast<int>(count), size < 0 ? size : size / count);
   }
   if (op.has_attr("sections")) {
@@ -169,8 +175,9 @@ Ints SectionLengths(const OpCall& op, int64_t size) {
     return lengths;
   }
   CheckPieces(std::min<int64_t>(size, 0));
-  if (size == 0)
+  if (size == 0) {
     return Ints(static_cast<int>(std::min(IntAtLeast(op, "chunks", 1, 1), kMostPieces)), 0);
+  }
   const int64_t length = op.has_attr("chunks") ? CeilDiv(size, IntAtLeast(op, "chunks", 1))
                                                : IntAtLeast(op, "split_size", 1);
   CheckPieces(CeilDiv(size, length));
@@ -326,8 +333,9 @@ Signature Windows(const OpCall& op) {
   const int dim = op.Dim("dimension", x.rank());
   const int64_t window = IntAtLeast(op, "size", 0), step = IntAtLeast(op, "step", 1),
                 size = x.size(dim);
-  if (size >= 0 && window > size)
+  if (size >= 0 && window > size) {
     Fail("a window of ", window, " does not fit dim ", dim, " of size ", size, ".");
+  }
   SignatureBuilder sig(op);
   const Factors dims = WholeAlong(sig, x.shape(), {dim});
   sig.Input(x, dims);
@@ -341,8 +349,8 @@ Signature Windows(const OpCall& op) {
 
 void AddSliceRules(Registry& rules) {
   rules.Add("slice",
-            "Tensor x, int[] axes, int[] starts, int[] ends, int[] infer_flags=[], int[] "
-            "decrease_axis=[]",
+            "Tensor x, int[] axes, int[] starts, int[] ends, int[] infer_flags=[], "
+            "int[] decrease_axis=[]",
             SliceAxes);
   rules.Add("strided_slice", "Tensor x, int[] axes, int[] starts, int[] ends, int[] strides",
             SliceAxes);
@@ -371,8 +379,8 @@ void AddSliceRules(Registry& rules) {
   rules.Aten("pad", "Tensor self, int[] pad, str mode=constant, float? value", With(Pad, true));
   rules.Aten("constant_pad_nd", "Tensor self, int[] pad, Scalar value=0", With(Pad, true));
   rules.Aten(
-      "reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d "
-      "replication_pad3d",
+      "reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d "
+      "replication_pad2d replication_pad3d",
       "Tensor self, int[] pad|padding", With(Pad, false));
   rules.Aten("tril triu", "Tensor self, int diagonal=0", Triangle);
   rules.Aten("diagonal", "Tensor self, int offset=0, int dim1=0, int dim2=1", Diagonal);

@@ -35,8 +35,9 @@ Signature Tile(const OpCall& op) {
   SignatureBuilder sig(op);
   Factors sizes, copies, result;
   for (int dim = 0; dim < repeats.size(); ++dim) {
-    if (repeats[dim] < 0)
+    if (repeats[dim] < 0) {
       Fail(op.ShownName("repeats"), " cannot be negative, got ", repeats[dim], ".");
+    }
     const int source = dim - (repeats.size() - x.rank());
     const bool is_unit = source < 0 || (x.size(source) == 1 && repeats[dim] != 1);
     const Factor size = is_unit ? sig.Whole(1) : sig.Map("d", x.size(source));

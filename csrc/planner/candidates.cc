@@ -19,8 +19,9 @@ bool AppendCuts(Layout& layout, int dim, AxisSet axes, int64_t blocks, int64_t s
   if (blocks != 0 && (blocks <= pieces || blocks % pieces != 0)) return false;
   blocks = std::max(blocks, pieces);
   if (blocks > size / mesh.size(axes)) return false;
-  for (int axis : axes)
+  for (int axis : axes) {
     layout.Insert({dim, axis, std::exchange(blocks, blocks * mesh.size(axis))}, mesh);
+  }
   return true;
 }
 
@@ -84,19 +85,18 @@ Candidates::Candidates(std::shared_ptr<const Graph> graph, const Dataflow& flow,
       lists_.emplace_back();
       continue;
     }
-    Hasher key;
-    key.Add(reinterpret_cast<uintptr_t>(node.op.get()));
-    key.Add(flow_.is_differentiated(id));
-    for (int value : node.inputs) key.Add(origins_[value]);
-    for (const auto& [factor, blocks] : strides_[id]) key.Add(factor), key.Add(blocks);
+    uint64_t key = Digest(node.op.get(), flow_.is_differentiated(id));
+    for (int value : node.inputs) key = Digest(key, origins_[value]);
+    for (const auto& [factor, blocks] : strides_[id]) key = Digest(key, factor, blocks);
     if (!seeds.empty()) {
-      key.Add(HashOf(seeds[id].factors));
-      for (int axis : seeds[id].factors.partial) key.Add(seeds[id].group[axis]);
+      key = Digest(key, HashOf(seeds[id].factors));
+      for (int axis : seeds[id].factors.partial) key = Digest(key, seeds[id].group[axis]);
     }
-    CandidateList& list = known[key.digest()];
-    if (!list)
+    CandidateList& list = known[key];
+    if (!list) {
       list = std::make_shared<const std::vector<Candidate>>(
           ListFor(id, seeds.empty() ? nullptr : &seeds[id]));
+    }
     lists_.push_back(list);
   }
 }
@@ -119,8 +119,9 @@ void Candidates::FindOrigins() {
       work.pop_back();
       if (!is_bookkeeping(next)) continue;
       origins_[next] = kData;
-      if (const int node = graph_.values()[next].node; node >= 0)
+      if (const int node = graph_.values()[next].node; node >= 0) {
         work.append(graph_.nodes()[node].inputs);
+      }
     }
   }
   SpreadOrigins();
@@ -139,8 +140,9 @@ void Candidates::SpreadOrigins() {
         Multiplies(sig) && std::ranges::any_of(sig.factors, [](const FactorInfo& factor) {
           return factor.kind == FactorKind::kReduce && factor.size > 1;
         });
-    if ((origin == kWeights && takes_indices) || (origin == kBookkeeping && is_product))
+    if ((origin == kWeights && takes_indices) || (origin == kBookkeeping && is_product)) {
       origin = kData;
+    }
     for (int value : node.outputs) origins_[value] = origin;
   }
 }
@@ -154,8 +156,9 @@ void Candidates::FindStrides() {
     const auto spread = [&](const OperandInfo& operand, int value) {
       for (const Part& part : operand.parts) {
         const FactorInfo& factor = sig.factors[part.factor];
-        if (part.blocks > 1 && factor.size > 1 && factor.kind != FactorKind::kWhole)
+        if (part.blocks > 1 && factor.size > 1 && factor.kind != FactorKind::kWhole) {
           SpreadStride(value, {part.dim, 0, part.blocks});
+        }
       }
     };
     for (int i = 0; i < node.inputs.size(); ++i) spread(sig.inputs[i], node.inputs[i]);
@@ -183,8 +186,9 @@ void Candidates::SpreadStride(int start, Cut start_cut) {
     strides_[touched.emplace_back(id)].push_back({cut->dim, cut->blocks});
     const auto project = [&](const OperandInfo& other, int value) {
       for (const Part& part : other.parts) {
-        if (part.factor == cut->dim)
+        if (part.factor == cut->dim) {
           work.push_back({value, {part.dim, 0, part.blocks * cut->blocks}});
+        }
       }
     };
     for (int i = 0; i < node.inputs.size(); ++i) project(sig.inputs[i], node.inputs[i]);
@@ -197,8 +201,9 @@ void Candidates::SpreadStride(int start, Cut start_cut) {
     if (const int id = graph_.values()[value].node; id >= 0) {
       visit(id, graph_.nodes()[id].op->sig.outputs[value - graph_.nodes()[id].outputs[0]], cut);
     }
-    for (const auto& [id, input] : flow_.uses(value))
+    for (const auto& [id, input] : flow_.uses(value)) {
       visit(id, graph_.nodes()[id].op->sig.inputs[input], cut);
+    }
   }
   for (size_t i = 0; is_useless && i < touched.size(); ++i) strides_[touched[i]].pop_back();
 }
@@ -216,8 +221,9 @@ std::vector<Strategy> Candidates::Enumerate(int id) const {
       const auto try_cut = [&](int factor, int64_t blocks) {
         Strategy finer = strategy;
         if (AppendCuts(finer.factors, factor, axes, blocks, sig.factors[factor].size, mesh_) &&
-            IsLegal(sig, finer, mesh_))
+            IsLegal(sig, finer, mesh_)) {
           extended.push_back(finer);
+        }
       };
       for (int factor = 0; factor < sig.factors.size(); ++factor) try_cut(factor, 0);
       for (const auto& [factor, blocks] : strides_[id]) try_cut(factor, blocks);
@@ -241,7 +247,7 @@ void Candidates::KeepToRecipe(int id, const Strategy& seed,
     return cut ? cut->dim : -1 - strategy.factors.partial.contains(axis);
   };
   std::erase_if(strategies, [&](const Strategy& strategy) {
-    for (int axis : recipe_->data_axes& axes_) {
+    for (int axis : (recipe_->data_axes & axes_)) {
       if (role(strategy, axis) != role(seed, axis)) return true;
     }
     return false;
@@ -250,21 +256,25 @@ void Candidates::KeepToRecipe(int id, const Strategy& seed,
   const auto leaves_weights_whole = [&](const Strategy& strategy) {
     AxisSet whole = axes_ - recipe_->data_axes;
     for (int i = 0; i < node.inputs.size(); ++i) {
-      if (origins_[node.inputs[i]] == kWeights)
+      if (origins_[node.inputs[i]] == kWeights) {
         whole -= InputLayout(node.op->sig, i, strategy).cut_axes();
+      }
     }
     return !whole.empty();
   };
-  if (!std::ranges::all_of(strategies, leaves_weights_whole))
+  if (!std::ranges::all_of(strategies, leaves_weights_whole)) {
     std::erase_if(strategies, leaves_weights_whole);
+  }
 }
 
 std::vector<Candidate> Candidates::ListFor(int id, const Strategy* seed) const {
   const Node& node = graph_.nodes()[id];
   const Signature& sig = node.op->sig;
   std::vector<Strategy> strategies = Enumerate(id);
-  if (seed && std::ranges::find(strategies, seed->factors, &Strategy::factors) == strategies.end())
+  if (seed &&
+      std::ranges::find(strategies, seed->factors, &Strategy::factors) == strategies.end()) {
     strategies.push_back(*seed);
+  }
   if (recipe_) KeepToRecipe(id, *seed, strategies);
   if (flow_.is_differentiated(id)) {  // Gradients pass only through pending sums.
     std::erase_if(strategies, [&](const Strategy& strategy) {
@@ -285,8 +295,9 @@ std::vector<Candidate> Candidates::ListFor(int id, const Strategy* seed) const {
     list.push_back({strategy, {}});
     for (AxisSet axes : groups_) {
       if (!may_put_off || !(axes & strategy.factors.used_axes()).empty()) continue;
-      for (size_t i = first, end = list.size(); i < end; ++i)
+      for (size_t i = first, end = list.size(); i < end; ++i) {
         list.push_back({strategy, list[i].pending | axes});
+      }
     }
   }
   CheckCount(list.size(), node.name, mesh_);
@@ -299,8 +310,9 @@ std::vector<Layout> Candidates::OfSource(int id, std::span<const Layout> needed)
   const Shape& shape = value.type.shape;
   std::vector<Layout> layouts = {Layout::Replicated(shape.size())};
   for (const Layout& layout : needed) {
-    if (layout.partial.empty() && std::ranges::find(layouts, layout) == layouts.end())
+    if (layout.partial.empty() && std::ranges::find(layouts, layout) == layouts.end()) {
       layouts.push_back(layout);
+    }
   }
   if (value.kind != ValueKind::kParameter) return layouts;
 

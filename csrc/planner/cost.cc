@@ -13,8 +13,9 @@ bool Contracts(const Signature& sig) {
       return input.Has(factor) && IsExact(input.type.dtype) == is_exact;
     };
     if (sig.factors[factor].kind == FactorKind::kReduce &&
-        std::ranges::count_if(sig.inputs, has_it) > 1)
+        std::ranges::count_if(sig.inputs, has_it) > 1) {
       return true;
+    }
   }
   return false;
 }
@@ -28,12 +29,20 @@ double Flops(const Signature& sig, const Strategy& strategy, const Mesh& mesh) {
   for (const Effort::Multiplication& product : sig.effort.multiplications) {
     double count = product.scale;
     for (int factor : product.factors) count *= local(factor);
+    if (product.sorted_by >= 0 && count > 0) {
+      // Some rank's run of indices falls within its groups, or covers them: the cuts do not add up.
+      const auto share = [&](int factor) {
+        return local(factor) / static_cast<double>(std::max<int64_t>(sig.factors[factor].size, 1));
+      };
+      count *= std::min(1.0, share(product.sorted_by) / share(product.factors[0]));
+    }
     total += count;
   }
   if (sig.effort.multiplications.empty() && Contracts(sig)) {
     total = 1;
-    for (int factor = 0; factor < sig.factors.size(); ++factor)
+    for (int factor = 0; factor < sig.factors.size(); ++factor) {
       total *= sig.factors[factor].is_used ? local(factor) : 1;
+    }
   }
   return 2 * total;
 }
@@ -80,8 +89,9 @@ double CostModel::Collective(StepKind kind, AxisSet axes, double bytes) {
   // In an all-to-all, each sends its own pieces to other nodes.
   const double members = static_cast<double>(count) / static_cast<double>(nodes);
   double crossing = bytes / members;
-  if (kind == StepKind::kAllToAll)
+  if (kind == StepKind::kAllToAll) {
     crossing = bytes * (count - members) / static_cast<double>(count - 1);
+  }
   if (kind == StepKind::kPermute) crossing = bytes;
   return rounds * cluster_.between.latency +
          std::max(inside, crossing / cluster_.between.bandwidth);
@@ -123,8 +133,9 @@ Seconds CostModel::Forward(const Graph& graph, const Dataflow& flow, int node,
   if (flow.is_view(node)) return {};
   const Signature& sig = graph.nodes()[node].op->sig;
   double written = 0, read = 0;
-  for (int i = 0; i < sig.outputs.size(); ++i)
+  for (int i = 0; i < sig.outputs.size(); ++i) {
     written += Bytes(sig.outputs[i].type, OutputLayout(sig, i, strategy));
+  }
   for (int i = 0; i < sig.inputs.size(); ++i) {
     const double bytes = Bytes(sig.inputs[i].type, InputLayout(sig, i, strategy));
     read += IsTable(sig, sig.inputs[i]) ? std::min(bytes, written) : bytes;

@@ -28,7 +28,8 @@ struct Seconds {
 
   double total() const { return compute + communication; }
   void operator+=(const Seconds& other) {
-    compute += other.compute, communication += other.communication;
+    compute += other.compute;
+    communication += other.communication;
   }
 };
 

@@ -21,18 +21,21 @@ Plan Formulation::Decode(const Assignment& choices) const {
       const Node& node = graph_.nodes()[id];
       const auto& [strategy, pending] = (*setting_.candidates.of_node(id))[choice];
       plan.strategies[id] = strategy;
-      for (int i = 0; i < node.outputs.size(); ++i)
+      for (int i = 0; i < node.outputs.size(); ++i) {
         plan.layouts[node.outputs[i]] = OutputLayout(node.op->sig, i, strategy);
-      if (flow_.is_differentiated(id) && !(axes - strategy.factors.used_axes()).empty())
+      }
+      if (flow_.is_differentiated(id) && !(axes - strategy.factors.used_axes()).empty()) {
         training.pending[id] = pending;
+      }
       if (mode == 1) is_recomputed[variable.block] = true;
       continue;
     }
     const LayoutTable& table = setting_.layouts.of(id);
     const Port& port = variable.ports->ports[choice];
     if (variable.role == kSource ||
-        (variable.role == kHub && graph_.values()[id].kind == ValueKind::kResult))
+        (variable.role == kHub && graph_.values()[id].kind == ValueKind::kResult)) {
       plan.layouts[id] = table[port.layout];
+    }
     if (variable.role == kGathering && mode == kKept) training.kept.push_back(id);
     const bool is_shared =
         variable.role == kHub || (variable.role == kGathering && flow_.uses(id).size() > 1);

@@ -1,7 +1,5 @@
 #include "planner/estimate.h"
 
-#include <numeric>
-
 #include "layout/reshard.h"
 
 namespace spmd {
@@ -32,12 +30,14 @@ class Walk {
         for (int index : replay->instructions) is_replayed[index] = true;
       }
     }
-    for (size_t i = 0; i < is_replayed.size(); ++i)
+    for (size_t i = 0; i < is_replayed.size(); ++i) {
       RunForward(forward_.instructions[i], !is_replayed[i]);
+    }
     for (const auto& [name, value] : graph_.outputs()) Read(slots_[value]);
     turn_ = now();
-    for (const auto& instruction : backward_.instructions)
+    for (const auto& instruction : backward_.instructions) {
       std::visit([&](const auto& step) { RunBackward(step); }, instruction);
+    }
     Update();
     Sum();
     return std::move(estimate_);
@@ -62,8 +62,8 @@ class Walk {
   }
   void Read(int storage) {
     if (storage == kNone) return;
-    storages_[storages_[storage].successor == kNone ? storage : storages_[storage].successor].last =
-        now();
+    const int successor = storages_[storage].successor;
+    storages_[successor == kNone ? storage : successor].last = now();
   }
 
   void AddSources() {
@@ -80,24 +80,30 @@ class Walk {
       const double optimizer =
           flow_.has_gradient(id) ? costs_.OptimizerBytes(value.type, plan_.layouts[id]) : 0;
       const double gradient = flow_.has_gradient(id) ? bytes : 0;
-      memory.parameters += bytes, memory.gradients += gradient, memory.optimizer += optimizer;
-      if (flow_.has_gradient(id))
+      memory.parameters += bytes;
+      memory.gradients += gradient;
+      memory.optimizer += optimizer;
+      if (flow_.has_gradient(id)) {
         largest_update_ =
             std::max(largest_update_, costs_.UpdateBytes(value.type, plan_.layouts[id]));
-      if (!flow_.uses(id).empty())
+      }
+      if (!flow_.uses(id).empty()) {
         estimate_.nodes[flow_.uses(id)[0].node].state += bytes + gradient + optimizer;
+      }
     }
   }
 
   // A collective packs what it sends, and receives into a buffer that is then unpacked. The members
-  // of a bucket are all held together; `buckets` has the storage that stands for their buffers.
+  // of a bucket are all held together; `bucket` has the storage that stands for their buffers.
   int Move(int node, int value, const Layout& from, const Layout& to, int source, Kind kind,
            int* bucket) {
     const std::vector<Step> steps = ReshardSteps(TypeOf(value), from, to, costs_.mesh());
     estimate_.nodes[node].seconds += costs_.Move(TypeOf(value), steps);
     Read(source);
-    if (std::ranges::all_of(steps, [](const Step& step) { return step.kind == StepKind::kSlice; }))
+    if (std::ranges::all_of(steps,
+                            [](const Step& step) { return step.kind == StepKind::kSlice; })) {
       return source;
+    }
     double buffers = 0;
     for (const Step& step : steps) {
       if (!IsCollective(step.kind)) continue;
@@ -195,8 +201,9 @@ class Walk {
     estimate_.nodes[id].seconds += costs_.Backward(graph_, flow_, id, plan_.strategies[id]);
     for (int storage : saved_[id]) Read(storage);
     for (int slot : run.output_slots) Read(slot == kNone ? kNone : gradient_slots_[slot]);
-    if (node.op->sig.effort.needs_scratch)
+    if (node.op->sig.effort.needs_scratch) {
       Allocate(kActivation, costs_.SavedCopyBytes(node.op->sig, plan_.strategies[id]));
+    }
     for (int i = 0; i < run.input_slots.size(); ++i) {
       const int slot = run.input_slots[i];
       if (slot == kNone) continue;
@@ -215,8 +222,9 @@ class Walk {
     for (int storage : lasting_) Read(storage);
     for (const auto& [value, slot] : backward_.gradients) {
       Read(gradient_slots_[slot]);
-      if (graph_.values()[value].kind == ValueKind::kParameter && gradient_slots_[slot] != kNone)
+      if (graph_.values()[value].kind == ValueKind::kParameter && gradient_slots_[slot] != kNone) {
         storages_[gradient_slots_[slot]].kind = kGradient;
+      }
     }
   }
 
@@ -226,8 +234,9 @@ class Walk {
       changes[storage.first][storage.kind] += storage.bytes;
       changes[storage.last + 1][storage.kind] -= storage.bytes;
       const int maker = moments_[storage.first];
-      if (maker != kNone && storage.first <= turn_ && storage.last > turn_)
+      if (maker != kNone && storage.first <= turn_ && storage.last > turn_) {
         estimate_.nodes[maker].saved += storage.bytes;
+      }
     }
     Memory& memory = estimate_.memory;
     std::array<double, 3> held = {};

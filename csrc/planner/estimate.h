@@ -1,6 +1,6 @@
 #pragma once
 
-#include "graph/backward.h"
+#include "graph/scheduled.h"
 #include "planner/cost.h"
 
 namespace spmd {

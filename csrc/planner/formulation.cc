@@ -5,15 +5,6 @@
 #include "base/hash.h"
 
 namespace spmd {
-namespace {
-
-uint64_t KeyOf(const auto&... words) {
-  Hasher hasher;
-  (hasher.Add((uint64_t)words), ...);
-  return hasher.digest();
-}
-
-}  // namespace
 
 Formulation::Formulation(const Setting& setting, std::vector<Block> blocks)
     : setting_(setting),
@@ -32,18 +23,20 @@ Formulation::Formulation(const Setting& setting, std::vector<Block> blocks)
 
 void Formulation::RuleOut(int value, const Layout& layout) {
   End end = givers_[value];
-  if (end.variable < 0)
+  if (end.variable < 0) {
     Fail(Quote(graph_.values()[value].name), " is not one of the planner's choices.");
+  }
   if (graph_.values()[value].kind != ValueKind::kResult &&
       variables_[end.variable].role != kSource) {
-    end = {end.variable - 1,
-           variables_[end.variable - 1].ports};  // A source comes just before its hub.
+    // A source comes just before its hub.
+    end = {end.variable - 1, variables_[end.variable - 1].ports};
   }
   const Variable& variable = variables_[end.variable];
   const int index = setting_.layouts.of(value).IndexOf(layout);
   for (int choice = 0; choice < variable.modes * variable.count; ++choice) {
-    if (end.ports->ports[choice % variable.count].layout == index)
+    if (end.ports->ports[choice % variable.count].layout == index) {
       problem_.RuleOut(end.variable, choice);
+    }
   }
 }
 
@@ -64,10 +57,9 @@ bool Formulation::IsReadByBackward(int value) const {
 }
 
 Formulation::PortsPtr Formulation::MakePorts(const LayoutTable& table, std::vector<Port> ports) {
-  Hasher hasher;
-  hasher.Add(reinterpret_cast<uintptr_t>(&table));
-  for (const Port& port : ports) hasher.Add(port.layout), hasher.Add(port.gradient);
-  return std::make_shared<const Ports>(Ports{std::move(ports), hasher.digest()});
+  uint64_t key = Digest(&table);
+  for (const Port& port : ports) key = Digest(key, port.layout, port.gradient);
+  return std::make_shared<const Ports>(Ports{std::move(ports), key});
 }
 
 int Formulation::AddVariable(Variable variable, const Table& costs) {
@@ -82,7 +74,7 @@ Formulation::PortsPtr Formulation::PortsOf(int id, int operand, bool is_output) 
   const bool has_gradient =
       is_output ? flow_.has_gradient(value) : flow_.gives_gradient(id, operand);
   const CandidateList& list = setting_.candidates.of_node(id);
-  PortsPtr& known = ports_[KeyOf(list.get(), operand, is_output, has_gradient)];
+  PortsPtr& known = ports_[Digest(list.get(), operand, is_output, has_gradient)];
   if (known) return known;
   LayoutTable& table = setting_.layouts.of(value);
   std::vector<Port> ports;
@@ -106,9 +98,10 @@ void Formulation::AddNode(int id) {
 
   const CandidateList& list = setting_.candidates.of_node(id);
   const int modes = block_of_[id] < 0 ? 1 : 2;
-  uint64_t key = KeyOf(list.get(), modes, flow_.is_view(id));
-  for (int i = 0; i < node.inputs.size(); ++i)
-    key = KeyOf(key, flow_.gives_gradient(id, i), flow_.saves_input(id, i));
+  uint64_t key = Digest(list.get(), modes, flow_.is_view(id));
+  for (int i = 0; i < node.inputs.size(); ++i) {
+    key = Digest(key, flow_.gives_gradient(id, i), flow_.saves_input(id, i));
+  }
   Table& costs = node_costs_[key];
   for (int passes = 1; passes <= modes && costs.size() < modes * list->size(); ++passes) {
     for (const Candidate& candidate : *list) {
@@ -131,18 +124,20 @@ void Formulation::AddNode(int id) {
     Connect(value, givers_[value], {variable, PortsOf(id, i, false)},
             is_gathering || is_weight ? freedom : kAny);
   }
-  for (int i = 0; i < node.outputs.size(); ++i)
+  for (int i = 0; i < node.outputs.size(); ++i) {
     Share(node.outputs[i], {variable, PortsOf(id, i, true)});
+  }
 }
 
 Formulation::End Formulation::AddSource(int value) {
   LayoutTable& table = setting_.layouts.of(value);
-  uint64_t key = KeyOf(IsParameter(value), flow_.has_gradient(value),
-                       setting_.pins[value] ? table.IndexOf(*setting_.pins[value]) : -1);
+  uint64_t key = Digest(IsParameter(value), flow_.has_gradient(value),
+                        setting_.pins[value] ? table.IndexOf(*setting_.pins[value]) : -1);
   std::vector<PortsPtr> users;
   for (const auto& [node, input] : flow_.uses(value)) {
-    if (setting_.candidates.of_node(node))
-      key = KeyOf(key, users.emplace_back(PortsOf(node, input, false))->key);
+    if (setting_.candidates.of_node(node)) {
+      key = Digest(key, users.emplace_back(PortsOf(node, input, false))->key);
+    }
   }
   PortsPtr& known = ports_[key];
   if (!known) {
@@ -186,8 +181,8 @@ Formulation::End Formulation::AddHub(int value, const End& giver) {
     neighbors.push_back(PortsOf(node, input, false));
     if (info.node >= 0 && block_of_[node] == block_of_[info.node]) block = block_of_[node];
   }
-  uint64_t key = KeyOf(pin, flow_.has_gradient(value));
-  for (const PortsPtr& neighbor : neighbors) key = KeyOf(key, neighbor->key);
+  uint64_t key = Digest(pin, flow_.has_gradient(value));
+  for (const PortsPtr& neighbor : neighbors) key = Digest(key, neighbor->key);
 
   PortsPtr& known = ports_[key];
   if (!known) {
@@ -196,8 +191,9 @@ Formulation::End Formulation::AddHub(int value, const End& giver) {
     for (const PortsPtr& neighbor : neighbors) {
       for (Port port : neighbor->ports) {
         if (pin >= 0) port.layout = pin;
-        if (flow_.has_gradient(value) && port.gradient == Port::kNone)
+        if (flow_.has_gradient(value) && port.gradient == Port::kNone) {
           port.gradient = table.IndexOf(GradientLayout(table[port.layout]));
+        }
         if (seen.insert(port).second) ports.push_back(port);
       }
     }
@@ -226,8 +222,8 @@ void Formulation::Connect(int value, const End& giver, const End& taker, Freedom
   // Whether the taker's second mode moves the tensor again in backward.
   const bool repeats = gathers ? IsReadByBackward(value) : to.block >= 0 && from.role != kGathering;
   const auto [known, is_new] =
-      edge_tables_.try_emplace(KeyOf(giver.ports->key, taker.ports->key, from.modes, to.modes,
-                                     must_agree, gathers, repeats, freedom));
+      edge_tables_.try_emplace(Digest(giver.ports->key, taker.ports->key, from.modes, to.modes,
+                                      must_agree, gathers, repeats, freedom));
   if (is_new) {
     LayoutTable& table = setting_.layouts.of(value);
     const size_t width = size_t(to.modes) * to.count;
@@ -244,8 +240,9 @@ void Formulation::Connect(int value, const End& giver, const End& taker, Freedom
                                     : table.Between(taken.gradient, given.gradient).seconds;
         for (int a = 0; a < from.modes; ++a) {
           for (int b = 0; b < to.modes; ++b) {
-            if ((must_agree && a != b) || (gathers && (b == kInPlace) != forward.is_local))
+            if ((must_agree && a != b) || (gathers && (b == kInPlace) != forward.is_local)) {
               continue;
+            }
             costs[(size_t(a) * from.count + i) * width + size_t(b) * to.count + j] =
                 (1 + (repeats && b == 1)) * forward.seconds + backward;
           }

@@ -1,7 +1,7 @@
-// Memory is first ignored. If that plan does not fit, memory is limited at the moment of its peak
-// and at the optimizer's update, and blocks may be recomputed. Each solution is then checked
-// exactly; what the problem's usages left out is reserved, new peaks are added, and it is solved
-// again.
+// Memory is first ignored. If that plan does not fit, memory is limited at a few moments: in
+// inference at that plan's peak, and in training, where blocks may then be recomputed, at the loss
+// and at the optimizer's update. Each solution is checked exactly; what the problem's usages left
+// out is reserved, new peaks are added, and it is solved again.
 #include "planner/optimize.h"
 
 #include "solver/solve.h"
@@ -10,7 +10,6 @@ namespace spmd {
 namespace {
 
 constexpr int kMostRounds = 8, kMostMoments = 4, kMostBisections = 6;
-constexpr double kFairGap = 0.01;
 
 class Planner {
  public:
@@ -75,8 +74,9 @@ class Planner {
       const bool overflows = outcome && !Fits(*outcome);
       (overflows ? high : low) = middle;
       if (outcome && !overflows &&
-          outcome->estimate.seconds.total() < best.estimate.seconds.total())
+          outcome->estimate.seconds.total() < best.estimate.seconds.total()) {
         best = *std::move(outcome);
+      }
     }
   }
 
@@ -92,8 +92,9 @@ class Planner {
 
   Formulation Formulate(std::vector<Block> blocks) const {
     Formulation formulation(setting_, std::move(blocks));
-    if (request_.ruled_out)
+    if (request_.ruled_out) {
       formulation.RuleOut(request_.ruled_out->first, request_.ruled_out->second);
+    }
     return formulation;
   }
 
@@ -103,9 +104,10 @@ class Planner {
   }
 
   Outcome Evaluate(const Formulation& formulation, const Assignment& choices) {
-    if (choices.empty())
+    if (choices.empty()) {
       Fail(
           "the search found no plan at all; raise the time limit, or use fewer pins or mesh axes.");
+    }
     Outcome outcome = {ScheduledPlan(formulation.Decode(choices)), {}};
     outcome.estimate = EstimatePlan(outcome.plan, costs_);
     return outcome;
@@ -137,9 +139,11 @@ class Planner {
   static bool AddPeak(const Estimate& estimate, std::vector<Moment>& moments) {
     const int node = PeakNode(estimate);
     if (std::ssize(moments) == kMostMoments ||
-        std::ranges::find(moments, node, &Moment::node) != moments.end())
+        std::ranges::find(moments, node, &Moment::node) != moments.end()) {
       return false;
-    return moments.push_back({node}), true;
+    }
+    moments.push_back({node});
+    return true;
   }
 
   void Tighten(Formulation& formulation, const Assignment& choices, const Estimate& estimate,
@@ -170,8 +174,9 @@ class Planner {
       priced.Charge(Table(moments.size(), price));
       Outcome outcome = Evaluate(formulation, Solve(priced, budget_).choices);
       has_new_peak = AddPeak(outcome.estimate, moments);
-      if (outcome.estimate.memory.total() < leanest.estimate.memory.total())
+      if (outcome.estimate.memory.total() < leanest.estimate.memory.total()) {
         leanest = std::move(outcome);
+      }
     }
     return leanest;
   }

@@ -6,6 +6,10 @@
 
 namespace spmd {
 
+// The solver stops at the good gap. Past the fair one, the planner tries other ways to a plan.
+inline constexpr double kGoodGap = 5e-4, kFairGap = 0.01;
+inline constexpr double kBranchingWork = 1e8;
+
 struct Request {
   std::shared_ptr<const Graph> graph;
   MeshPtr mesh;

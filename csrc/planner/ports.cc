@@ -7,7 +7,10 @@ namespace spmd {
 int LayoutTable::IndexOf(const Layout& layout) {
   for (uint64_t key = HashOf(layout);; ++key) {
     const auto [known, is_new] = indices_.try_emplace(key, layouts_.size());
-    if (is_new) layouts_.push_back(layout), routes_.emplace_back();
+    if (is_new) {
+      layouts_.push_back(layout);
+      routes_.emplace_back();
+    }
     if (layouts_[known->second] == layout) return known->second;
   }
 }

@@ -14,17 +14,21 @@ void Formulation::FindRoots() {
   for (int value = 0; value < count; ++value) {
     roots_.push_back(value);
     const int64_t elements = NumElements(graph_.values()[value].type.shape);
-    if (IsParameter(value) && flow_.has_gradient(value) && elements > most_elements)
-      largest_parameter_ = value, most_elements = elements;
+    if (IsParameter(value) && flow_.has_gradient(value) && elements > most_elements) {
+      largest_parameter_ = value;
+      most_elements = elements;
+    }
     last_uses_.push_back(flow_.uses(value).empty() ? graph_.values()[value].node
                                                    : flow_.uses(value).back().node);
   }
-  for (const auto& [name, value] : graph_.outputs())
+  for (const auto& [name, value] : graph_.outputs()) {
     last_uses_[value] = static_cast<int>(graph_.nodes().size());
+  }
   for (int id = 0; id < std::ssize(graph_.nodes()); ++id) {
     const Node& node = graph_.nodes()[id];
-    for (int i = 0; i < node.inputs.size(); ++i)
+    for (int i = 0; i < node.inputs.size(); ++i) {
       savers_[roots_[node.inputs[i]]] += flow_.saves_input(id, i);
+    }
     for (int value : node.outputs) {
       if (flow_.is_view(id) && (IsParameter(roots_[node.inputs[0]]) ||
                                 NumElements(graph_.values()[value].type.shape) >=
@@ -47,8 +51,9 @@ Table Formulation::NodeUsage(const Variable& variable, int moment) {
   const auto share = [&](int value) {
     const int root = roots_[value];
     if (graph_.values()[root].kind != ValueKind::kResult ||
-        setting_.candidates.is_bookkeeping(root))
+        setting_.candidates.is_bookkeeping(root)) {
       return 0.0;
+    }
     const auto elements = [&](int of) {
       return static_cast<double>(std::max<int64_t>(NumElements(graph_.values()[of].type.shape), 1));
     };
@@ -56,13 +61,15 @@ Table Formulation::NodeUsage(const Variable& variable, int moment) {
   };
   for (int i = 0; i < node.inputs.size(); ++i) {
     const int value = node.inputs[i], maker = graph_.values()[value].node;
-    double held = flow_.saves_input(id, i) ? share(value) / savers_[roots_[value]] : 0,
-           checkpoint = 0;
-    if (is_running)
+    double held = flow_.saves_input(id, i) ? share(value) / savers_[roots_[value]] : 0;
+    double checkpoint = 0;
+    if (is_running) {
       held += setting_.training ? flow_.gives_gradient(id, i)
                                 : share(value) * (last_uses_[roots_[value]] == id);
-    if (variable.block >= 0 && maker >= 0 && block_of_[maker] != variable.block)
+    }
+    if (variable.block >= 0 && maker >= 0 && block_of_[maker] != variable.block) {
       checkpoint = share(value) / static_cast<double>(flow_.uses(value).size());
+    }
     weights.push_back({held, checkpoint});
   }
   for (int value : node.outputs) {
@@ -73,24 +80,24 @@ Table Formulation::NodeUsage(const Variable& variable, int moment) {
   }
   weights.push_back(
       {flow_.is_differentiated(id) * (1.0 + (is_running && node.op->sig.effort.needs_scratch)), 0});
-  for (size_t i = 0;
-       variable.block >= 0 && block_of_[moment] == variable.block && i < size_t(weights.size());
-       ++i)
-    weights[i][1] = weights[i][0];
+  // The block that is at work has been recomputed by then.
+  if (variable.block >= 0 && block_of_[moment] == variable.block) {
+    for (auto& [kept, recomputed] : weights) recomputed = kept;
+  }
 
   const CandidateList& list = setting_.candidates.of_node(id);
   Hasher key;
-  key.Add(reinterpret_cast<uintptr_t>(list.get()));
-  key.Add(variable.modes);
+  key.Add(Digest(list.get(), variable.modes));
   for (const auto& pair : weights) key.Add(pair);
   const auto [known, is_new] = node_usages_.try_emplace(key.digest());
   const Signature& sig = node.op->sig;
   for (int mode = 0; mode < variable.modes && is_new; ++mode) {
     for (const auto& [strategy, pending] : *list) {
       double bytes = weights.back()[mode] * setting_.costs.SavedCopyBytes(sig, strategy);
-      for (int i = 0; i < sig.inputs.size(); ++i)
+      for (int i = 0; i < sig.inputs.size(); ++i) {
         bytes += weights[i][mode] *
                  setting_.costs.Bytes(sig.inputs[i].type, InputLayout(sig, i, strategy));
+      }
       for (int i = 0; i < sig.outputs.size(); ++i) {
         bytes += weights[sig.inputs.size() + i][mode] *
                  setting_.costs.Bytes(sig.outputs[i].type, OutputLayout(sig, i, strategy));
@@ -138,8 +145,9 @@ void Formulation::SetMoments(std::span<const Moment> moments) {
       const Variable& variable = variables_[index];
       Table usage = variable.role == kNode ? NodeUsage(variable, moments[time].node)
                                            : TensorUsage(variable, moments[time].node);
-      if (std::ranges::any_of(usage, std::identity()))
+      if (std::ranges::any_of(usage, std::identity())) {
         problem_.AddUsage(index, time, time + 1, problem_.AddTable(std::move(usage)));
+      }
     }
     problem_.AddUsage(reserve_variable_, time, time + 1,
                       problem_.AddTable({std::ceil(moments[time].reserve)}));

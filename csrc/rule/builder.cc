@@ -246,8 +246,9 @@ void SignatureBuilder::DropNonLinearCasts() {
     if (group.is_unread) continue;
     for (int input : group.inputs) {
       const DType from = sig_.inputs[input].type.dtype;
-      if (from == DType::kBool)
+      if (from == DType::kBool) {
         group.ops = group.ops & (ReduceOps(ReduceOp::kMax) | ReduceOp::kMin);
+      }
       if (ClassOf(from) == DTypeClass::kComplex) {
         group.ops = group.ops & (ReduceOps(ReduceOp::kSum) | ReduceOp::kProd);
       }
@@ -262,8 +263,9 @@ void SignatureBuilder::DropNonLinearCasts() {
 Signature SignatureBuilder::Build() {
   if (sig_.outputs.empty()) Fail("the rule gives no output.");
   for (const Operand& input : op_.inputs()) {
-    if (!is_bound_[input.index])
+    if (!is_bound_[input.index]) {
       Fail("the rule says nothing of the input ", op_.NameOf(input), ".");
+    }
     Locate(sig_.inputs[input.index], input.index);
   }
   for (OperandInfo& output : sig_.outputs) {

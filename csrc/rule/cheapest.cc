@@ -50,8 +50,9 @@ std::optional<Strategy> AsGiven(const Signature& sig, const Mesh& mesh,
     }
   }
   if (!IsLegal(sig, strategy, mesh)) return std::nullopt;
-  for (int i = 0; i < sig.inputs.size(); ++i)
+  for (int i = 0; i < sig.inputs.size(); ++i) {
     TryCarry(sig, strategy, i, *situation.inputs[i], mesh);
+  }
   if (!RunsAsGiven(sig, strategy, situation)) return std::nullopt;
   return strategy;
 }
@@ -213,8 +214,9 @@ class Search {
   // On several axes, many strategies need an input in the same layout.
   Traffic MoveTraffic(int input, const Layout& needed) const {
     const Layout& given = *situation_.inputs[input];
-    if (mesh_.ndim() == 1 || given == needed)
+    if (mesh_.ndim() == 1 || given == needed) {
       return ReshardTraffic(sig_.inputs[input].type, given, needed, mesh_);
+    }
     const uint64_t key = HashOf(needed) + input;
     for (const auto& [known, traffic] : moves_) {
       if (known == key) return traffic;
@@ -268,8 +270,9 @@ Strategy Merge(const Signature& sig, const Mesh& mesh, std::span<const Layout* c
   for (size_t i = 0; i < outputs.size(); ++i) add(sig.outputs[i], outputs[i]);
 
   Strategy strategy;
-  for (const Claim& claim : claims)
+  for (const Claim& claim : claims) {
     Adopt(sig, strategy, *claim.operand, *claim.layout, mesh, mesh.axes());
+  }
   return strategy;
 }
 

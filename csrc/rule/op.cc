@@ -22,8 +22,9 @@ void AppendCollectives(std::vector<Collective>& out, std::span<const Step> steps
   for (const Step& step : steps) {
     if (!IsCollective(step.kind)) continue;
     std::optional<ReduceOp> op;
-    if (step.kind == StepKind::kAllReduce || step.kind == StepKind::kReduceScatter)
+    if (step.kind == StepKind::kAllReduce || step.kind == StepKind::kReduceScatter) {
       op = step.from.op;
+    }
     out.push_back(
         {step.kind, mesh.names(step.axes), BytesSent(step, type, mesh), op, node, reason});
   }

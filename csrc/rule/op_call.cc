@@ -151,7 +151,8 @@ class Binder {
       return RejectTensorCount();
     }
     return Reject<TypeError>([&] {
-      const std::string_view type = item.type_name == "NoneType" ? "" : item.type_name;
+      const bool is_none = item.kind == Kind::kValue && item.value.index() == 0;
+      const std::string_view type = is_none ? "" : item.type_name;
       const std::string value = item.kind == Kind::kValue ? FormatAttr(item.value) : "";
       return Cat(call_.name(), ": ", param.shown_name(), " must be ", DescribeType(param), ", got ",
                  type, type.empty() || value.empty() ? "" : " ", value, ".");
@@ -267,8 +268,9 @@ Ints OpCall::DimList(std::string_view param, int rank) const {
   Ints dims;
   for (int64_t given : IntList(param)) {
     const int dim = WrapDim(param, given, rank);
-    if (dims.contains(dim))
+    if (dims.contains(dim)) {
       Fail(ShownName(param), " ", IntList(param), " names dim ", dim, " twice.");
+    }
     dims.push_back(dim);
   }
   return dims;

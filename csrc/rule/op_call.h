@@ -32,7 +32,7 @@ struct Arguments {
     Kind kind = Kind::kValue;
     Attr value;
     int first = 0, count = 0;    // Its part of `tensors`.
-    std::string_view type_name;  // The caller's name for its type, for messages.
+    const char* type_name = "";  // The caller's name for its type, for messages.
   };
 
   SmallVector<Item, 8> items;
@@ -102,6 +102,8 @@ class OpCall {
  private:
   friend class Binder;
   struct Slot {
+    Slot() {}  // Spares zeroing the value's inline buffer.
+
     Attr value;
     int first = 0, count = 0;  // Its part of `inputs_`.
     int position = -1, keyword = -1;

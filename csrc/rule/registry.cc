@@ -41,8 +41,9 @@ void Registry::Replace(Rule rule) {
 }
 
 RulePtr Registry::Find(std::string_view name) const {
-  if (name.find("::") != name.npos && name.find("::") == name.rfind("::"))
+  if (name.find("::") != name.npos && name.find("::") == name.rfind("::")) {
     return Find(WithDots(name));
+  }
   const std::shared_lock lock(mutex_);
   auto found = rules_.find(name);
   if (found == rules_.end() && name.find('.') != name.rfind('.')) {

@@ -59,8 +59,9 @@ struct Schema {
   int Find(std::string_view name) const {
     for (const Param& param : params) {
       const std::string& own = param.names.front();
-      if (own.size() == name.size() && own[0] == name[0] && own == name)
+      if (own.size() == name.size() && own[0] == name[0] && own == name) {
         return static_cast<int>(&param - params.data());
+      }
     }
     return -1;
   }

@@ -129,6 +129,9 @@ struct Effort {
   struct Multiplication {
     SmallVector<int, 8> factors;
     double scale = 1;
+    // If set, the first factor's indices are sorted into the groups that this one counts, and a
+    // rank works only on those of its own groups.
+    int sorted_by = -1;
   };
   enum Result : uint8_t {
     kNew,
@@ -160,6 +163,7 @@ struct Signature {
   KernelChoice kernel;
   bool is_in_place = false;  // The output is the first input, so neither can change layout.
   bool is_random = false;    // Replicas must draw alike, and shards differently.
+  bool stops_gradient = false;
   Effort effort;
   PaddleHabits paddle;
 

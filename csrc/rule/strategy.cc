@@ -12,8 +12,9 @@ Layout CutsOfOperand(const OperandInfo& operand, const Strategy& strategy) {
   if (strategy.factors.cuts.empty()) return layout;
   for (const Part& part : operand.parts) {
     for (const Cut& cut : strategy.factors.cuts) {
-      if (cut.dim == part.factor)
+      if (cut.dim == part.factor) {
         layout.cuts.push_back({part.dim, cut.axis, part.blocks * cut.blocks});
+      }
     }
   }
   return layout;
@@ -128,8 +129,9 @@ void Adopt(const Signature& sig, Strategy& strategy, const OperandInfo& operand,
 std::optional<Strategy> StrategyWith(const Signature& sig, const Mesh& mesh,
                                      std::span<const Layout> inputs,
                                      std::span<const Layout> outputs) {
-  if (std::ssize(inputs) != sig.inputs.size() || std::ssize(outputs) != sig.outputs.size())
+  if (std::ssize(inputs) != sig.inputs.size() || std::ssize(outputs) != sig.outputs.size()) {
     return std::nullopt;
+  }
   Strategy strategy;
   const auto take_cuts = [&](const OperandInfo& operand, const Layout& layout) {
     for (const Cut& given : layout.cuts) {
@@ -147,15 +149,18 @@ std::optional<Strategy> StrategyWith(const Signature& sig, const Mesh& mesh,
         matches &=
             sig.inputs[i].is_addend || inputs[i].partial.contains(axis) == members.contains(i);
       }
-      if (matches && sig.linear_groups[group].ops.contains(inputs[members[0]].op))
+      if (matches && sig.linear_groups[group].ops.contains(inputs[members[0]].op)) {
         strategy.Carry(axis, group, inputs[members[0]].op);
+      }
     }
   }
   bool matches = IsLegal(sig, strategy, mesh);
-  for (int i = 0; matches && i < sig.inputs.size(); ++i)
+  for (int i = 0; matches && i < sig.inputs.size(); ++i) {
     matches = InputLayout(sig, i, strategy) == inputs[i];
-  for (int i = 0; matches && i < sig.outputs.size(); ++i)
+  }
+  for (int i = 0; matches && i < sig.outputs.size(); ++i) {
     matches = OutputLayout(sig, i, strategy) == outputs[i];
+  }
   return matches ? std::optional(strategy) : std::nullopt;
 }
 
@@ -178,8 +183,9 @@ void Extend(const Signature& sig, const Strategy& strategy, int axis, const Role
     if (Pieces(cuts, mesh) > kMaxElements / role.stride / mesh.size(axis)) continue;
     for (int depth = count; depth >= 0; --depth) {
       auto& extended = out.emplace_back(strategy).factors.cuts;
-      for (int i = depth; i < count; ++i)
+      for (int i = depth; i < count; ++i) {
         extended[first + i].blocks *= role.stride * mesh.size(axis);
+      }
       extended.insert(first + depth,
                       {role.index, axis, Pieces(cuts.first(depth), mesh) * role.stride});
       keep_if_legal();

@@ -68,8 +68,11 @@ class Search {
           return !restriction.Allows(point->choices[variable]);
         });
         Relax(child);
-        if (IsClosed(child)) closed_bound = std::min(closed_bound, child.bound);
-        if (!IsClosed(child)) open.push(std::move(child));
+        if (IsClosed(child)) {
+          closed_bound = std::min(closed_bound, child.bound);
+        } else {
+          open.push(std::move(child));
+        }
       }
     }
     best_.bound = std::min({best_.cost, closed_bound, open.empty() ? kInfinity : open.top().bound});
@@ -84,7 +87,9 @@ class Search {
   }
 
   void Offer(const Assignment& choices, double cost) {
-    if (cost < std::min(best_.cost, kImpossible)) best_.choices = choices, best_.cost = cost;
+    if (cost >= std::min(best_.cost, kImpossible)) return;
+    best_.choices = choices;
+    best_.cost = cost;
   }
 
   std::shared_ptr<const Point> Minimize(const Branch& branch, const Table& prices) {
@@ -126,8 +131,9 @@ class Search {
     const LinearOptimum optimum = MaximizeFirst(std::move(rows));
     weights.assign(optimum.duals.begin(), optimum.duals.begin() + std::ssize(branch.points));
     Table prices(problem_.time_count());
-    for (size_t i = 0; i < branch.times.size(); ++i)
+    for (size_t i = 0; i < branch.times.size(); ++i) {
       prices[branch.times[i]] = optimum.x[i + 1] * highest * scale / unit;
+    }
     return prices;
   }
 
@@ -159,8 +165,9 @@ class Search {
       double expected = kInfinity;
       for (size_t i = 0; i < weights.size(); ++i) {
         expected = std::min(expected, PricedCost(branch, *branch.points[i], prices).first);
-        for (size_t time = 0; time < mix.size() && weights[i] > 0; ++time)
+        for (size_t time = 0; time < mix.size() && weights[i] > 0; ++time) {
           mix[time] += weights[i] * branch.points[i]->profile[time];
+        }
       }
       const int peak = static_cast<int>(std::ranges::max_element(mix) - mix.begin());
       const bool overflows = mix[peak] > problem_.limit * (1 + 1e-9);
@@ -171,7 +178,10 @@ class Search {
       if (expected > branch.bound * (1 + budget_.gap / 4 + kRounding)) {
         const auto point = branch.points.emplace_back(Minimize(branch, prices));
         const auto [cost, error] = PricedCost(branch, *point, prices);
-        if (cost - error > branch.bound) branch.bound = cost - error, best_prices = prices;
+        if (cost - error > branch.bound) {
+          branch.bound = cost - error;
+          best_prices = prices;
+        }
         if (cost + error < expected * (1 - kRounding)) continue;
       }
       if (!overflows) break;
@@ -210,8 +220,9 @@ class Search {
         return std::ranges::max(point->profile) <= problem_.limit;
       };
       if (!branch.restrictions.empty() || std::ranges::any_of(starts, fits) ||
-          (best_.fits() && budget_.is_late()))
+          (best_.fits() && budget_.is_late())) {
         break;
+      }
       Table higher = prices;
       for (double& price : higher) price *= factor;
       starts.push_back(Minimize(branch, higher));
@@ -230,8 +241,9 @@ class Search {
   // The variable whose usage differs most within the mix, else any that has a choice left, else -1.
   int ChooseVariable(const Branch& branch) const {
     std::vector<int> left;
-    for (int index = 0; index < problem_.size(); ++index)
+    for (int index = 0; index < problem_.size(); ++index) {
       left.push_back(problem_.variable(index).size);
+    }
     for (const Restriction& restriction : branch.restrictions) {
       left[restriction.variable] = restriction.is_required ? 1 : left[restriction.variable] - 1;
     }
@@ -246,12 +258,16 @@ class Search {
         for (const Problem::Usage& usage : problem_.variable(index).usages) {
           const Table& table = problem_.table(usage.table);
           for (int time : branch.times) {
-            if (usage.begin <= time && time < usage.end)
+            if (usage.begin <= time && time < usage.end) {
               spread += std::abs(table[point->choices[index]] - table[first]);
+            }
           }
         }
       }
-      if (spread > most) most = spread, chosen = index;
+      if (spread > most) {
+        most = spread;
+        chosen = index;
+      }
     }
     return chosen;
   }

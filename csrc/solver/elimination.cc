@@ -1,118 +1,26 @@
 #include "solver/elimination.h"
 
-#include <cmath>
-#include <queue>
+#include <algorithm>
 
 #include "base/hash.h"
 #include "base/parallel.h"
 #include "solver/min_plus.h"
+#include "solver/order.h"
 
 namespace spmd {
 namespace {
 
-constexpr double kMostEntries = 1 << 23;  // In one step's result.
 constexpr double kWorkForAThread = 4e6;
 constexpr double kWorkOfAStep = 300;  // Besides its table.
 
 }  // namespace
 
-// Fewest neighbours first, or from three on the least work, then the lowest pile of earlier steps.
-// Going in such rounds treats all layers alike; sweeping through them would make each depend on
-// those before it.
-std::vector<int> Elimination::Order(std::span<const int> free, double most_work,
-                                    std::mt19937* rng) {
-  struct Vertex {
-    int variable;
-    std::vector<int> neighbors;
-    int height = 0, version = 0;
-    bool is_done = false;
-  };
-  std::vector<Vertex> vertices;
-  std::vector<int> local(problem_.size(), -1);
-  for (int variable : free) {
-    if (problem_.variable(variable).size == 1) continue;
-    local[variable] = static_cast<int>(vertices.size());
-    vertices.push_back({variable});
-  }
-  const auto link = [&](int from, int to) {
-    std::vector<int>& neighbors = vertices[from].neighbors;
-    const auto place = std::ranges::lower_bound(neighbors, to);
-    if (to >= 0 && to != from && (place == neighbors.end() || *place != to))
-      neighbors.insert(place, to);
-  };
-  const auto size_of = [&](int id) { return problem_.variable(vertices[id].variable).size; };
-
-  using Entry = std::array<int, 4>;  // Rank, height, vertex and version.
-  std::priority_queue<Entry, std::vector<Entry>, std::greater<>> queue;
-  const auto offer = [&](int id) {
-    Vertex& vertex = vertices[id];
-    ++vertex.version;
-    double entries = 1;
-    for (int neighbor : vertex.neighbors) {
-      entries *= size_of(neighbor);
-      if (vertex.neighbors.size() > 1 &&
-          (entries > kMostEntries || entries * size_of(id) > most_work))
-        return;
-    }
-    const int degree = static_cast<int>(vertex.neighbors.size());
-    queue.push({degree < 3 ? degree : static_cast<int>(4 * std::log2(entries * size_of(id))),
-                vertex.height, id, vertex.version});
-  };
-  std::vector<int> left;
-  for (int id = 0; id < std::ssize(vertices); ++id) {
-    for (int index : problem_.variable(vertices[id].variable).edges) {
-      for (int end : {problem_.edges()[index].first, problem_.edges()[index].second})
-        link(id, local[end]);
-    }
-    offer(id);
-    left.push_back(id);
-  }
-
-  std::vector<int> order;
-  std::queue<Entry> round;  // Equally good steps, which all go before any that they make possible.
-  while (true) {
-    int id = -1;
-    const bool holds = queue.empty() && round.empty();
-    if (holds) {
-      std::erase_if(left, [&](int other) { return vertices[other].is_done; });
-      if (left.empty()) return order;
-      double most = -1;
-      for (int other : left) {
-        const double luck = rng ? 1 + static_cast<double>((*rng)() % 1024) / 256 : 1;
-        if (const double score = luck * static_cast<double>(vertices[other].neighbors.size());
-            score > most)
-          most = score, id = other;
-      }
-      holds_none_ = false;
-    } else {
-      for (bool is_new = round.empty(); is_new && !queue.empty(); queue.pop()) {
-        if (!round.empty() &&
-            (queue.top()[0] != round.front()[0] || queue.top()[1] != round.front()[1]))
-          break;
-        round.push(queue.top());
-      }
-      const Entry top = round.front();
-      round.pop();
-      if (vertices[id = top[2]].version != top[3]) continue;
-      order.push_back(vertices[id].variable);
-    }
-    Vertex& vertex = vertices[id];
-    vertex.is_done = true;
-    for (int neighbor : vertex.neighbors) {
-      std::erase(vertices[neighbor].neighbors, id);
-      if (!holds) {
-        for (int other : vertex.neighbors) link(neighbor, other);
-        vertices[neighbor].height = std::max(vertices[neighbor].height, vertex.height + 1);
-      }
-      offer(neighbor);
-    }
-  }
-}
-
 Elimination::Elimination(const Problem& problem, std::span<const int> free, double most_work,
                          std::mt19937* rng)
     : problem_(problem) {
-  const std::vector<int> order = Order(free, most_work, rng);
+  const EliminationOrder chosen = ChooseOrder(problem, free, most_work, rng);
+  const std::vector<int>& order = chosen.variables;
+  holds_none_ = chosen.holds_none;
   std::vector<int> position(problem.size(), -1);
   for (int i = 0; i < std::ssize(order); ++i) position[order[i]] = i;
   std::vector<Ids> results(order.size());  // The earlier steps whose results each step takes.
@@ -124,7 +32,7 @@ Elimination::Elimination(const Problem& problem, std::span<const int> free, doub
     SmallVector<Ids, 4> scopes;
     for (int index : problem.variable(variable).edges) {
       const Problem::Edge& edge = problem.edges()[index];
-      const int other = position[edge.first + edge.second - variable];
+      const int other = position[edge.other(variable)];
       if (other < 0) step.held_edges.push_back(index);
       if (other <= now) continue;
       step.inputs.push_back({false, edge.table});
@@ -146,10 +54,11 @@ Elimination::Elimination(const Problem& problem, std::span<const int> free, doub
     if (!step.scope.empty()) results[next].push_back(now);
     for (int i = 0; i < scopes.size(); ++i) {
       step.inputs[i].strides.resize(step.scope.size() + 1, 0);
-      for (int j = scopes[i].size() - 1, stride = 1; j >= 0;
-           stride *= problem.variable(scopes[i][j--]).size) {
-        step.inputs[i].strides[std::ranges::find(step.scope, scopes[i][j]) - step.scope.begin()] =
-            stride;
+      int stride = 1;
+      for (int j = scopes[i].size() - 1; j >= 0; --j) {
+        const auto place = std::ranges::find(step.scope, scopes[i][j]) - step.scope.begin();
+        step.inputs[i].strides[place] = stride;
+        stride *= problem.variable(scopes[i][j]).size;
       }
     }
   }
@@ -185,13 +94,15 @@ double Elimination::Run(const Step& step, const double* unary,
       for (int i = 0; i < step.inputs.size(); ++i) {
         const auto& strides = step.inputs[i].strides;
         const double* start = inputs[i];
-        for (int j = last - 1, rest = row; j >= 0;
-             rest /= problem_.variable(step.scope[j--]).size) {
-          start += size_t(rest % problem_.variable(step.scope[j]).size) * strides[j];
+        for (int j = last - 1, rest = row; j >= 0; --j) {
+          const int size = problem_.variable(step.scope[j]).size;
+          start += size_t(rest % size) * strides[j];
+          rest /= size;
         }
         if (strides[last]) terms.push_back({start, strides[last], strides.back()});
-        for (int k = 0; k < inner && !strides[last]; ++k)
+        for (int k = 0; k < inner && !strides[last]; ++k) {
           vector[k] += start[size_t(k) * strides.back()];
+        }
       }
       for (int k = 0; k < inner && (matrix_varies || row == first); ++k) {
         if (matrix_varies && vector[k] >= kImpossible) continue;
@@ -201,10 +112,12 @@ double Elimination::Run(const Step& step, const double* unary,
           const auto [start, along, down] = terms[i];
           const double* term = start + k * down;
           while (range.first < range.end && term[range.first * along] >= kImpossible) ++range.first;
-          while (range.first < range.end && term[(range.end - 1) * along] >= kImpossible)
+          while (range.first < range.end && term[(range.end - 1) * along] >= kImpossible) {
             --range.end;
-          for (int j = range.first; j < range.end; ++j)
+          }
+          for (int j = range.first; j < range.end; ++j) {
             entries[j] = term[j * along] + (i ? entries[j] : 0);
+          }
         }
       }
       MinPlusRow(vector.data(), matrix.data(), ranges.data(), inner, columns,
@@ -256,7 +169,10 @@ double Elimination::Minimize(const Table& costs, Assignment& choices,
     const auto [table, is_new] = tables.try_emplace(hasher.digest());
     if (is_new) work += Run(step, unary.data(), inputs, table->second, threads);
     results[index] = {hasher.digest(), table->second.data()};
-    if (work > polled + kWorkForAThread) poll(), polled = work;
+    if (work > polled + kWorkForAThread) {
+      poll();
+      polled = work;
+    }
   }
 
   for (auto step = steps_.rbegin(); step != steps_.rend(); ++step) {
@@ -264,8 +180,9 @@ double Elimination::Minimize(const Table& costs, Assignment& choices,
         std::span(unaries).last(problem_.variable(step->variable).size);
     for (const Input& input : step->inputs) {
       const double* start = data_of(input);
-      for (int i = 0; i < step->scope.size(); ++i)
+      for (int i = 0; i < step->scope.size(); ++i) {
         start += size_t(choices[step->scope[i]]) * input.strides[i];
+      }
       for (size_t k = 0; k < totals.size(); ++k) totals[k] += start[k * input.strides.back()];
     }
     // Of choices that differ only by rounding, the first wins, so that equal layers choose alike.

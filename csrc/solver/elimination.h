@@ -12,8 +12,7 @@ namespace spmd {
 
 class Elimination {
  public:
-  // Plans how to minimise over `free`. Where a step would visit over `most_work` entries, some
-  // variables are held at their choices instead; `rng`, if given, varies which.
+  // Plans how to minimise over `free`, in the order that ChooseOrder gives.
   Elimination(const Problem& problem, std::span<const int> free, double most_work,
               std::mt19937* rng = nullptr);
 
@@ -40,7 +39,6 @@ class Elimination {
     SmallVector<Input, 3> inputs;
   };
 
-  std::vector<int> Order(std::span<const int> free, double most_work, std::mt19937* rng);
   double Run(const Step& step, const double* unary, std::span<const double* const> inputs,
              Table& out, int threads) const;
 

@@ -26,8 +26,10 @@ class Prices {
   double sum() const { return std::accumulate(values_.begin(), values_.end(), 0.0); }
 
   void Reset(const Table& values, double factor) {
-    for (size_t time = 0; time < values.size(); ++time)
-      values_[time] = values[time] * factor, steps_[time] = 0;
+    for (size_t time = 0; time < values.size(); ++time) {
+      values_[time] = values[time] * factor;
+      steps_[time] = 0;
+    }
   }
 
   // Each price has its own step, which grows while the price keeps going one way.
@@ -81,7 +83,10 @@ class Searcher {
         Polish();
       }
     } while (!IsDone());
-    if (best_) result_.choices = best_->choices(), result_.cost = problem_.Cost(result_.choices);
+    if (best_) {
+      result_.choices = best_->choices();
+      result_.cost = problem_.Cost(result_.choices);
+    }
     return result_;
   }
 
@@ -102,11 +107,15 @@ class Searcher {
       const double priced_bound = passing_.Sweep(problem_.PricedCosts(prices_.values()), current_);
       const double price = prices_.sum(),
                    bound = price > 0 ? priced_bound - price * problem_.limit : priced_bound;
-      if (bound > result_.bound)
-        result_.bound = bound, result_.price = price, best_prices_ = prices_.values();
+      if (bound > result_.bound) {
+        result_.bound = bound;
+        result_.price = price;
+        best_prices_ = prices_.values();
+      }
       const Table profile = problem_.Profile(current_);
-      if (std::ranges::max(profile) <= problem_.limit && problem_.Cost(current_) < best_cost())
+      if (std::ranges::max(profile) <= problem_.limit && problem_.Cost(current_) < best_cost()) {
         best_.emplace(problem_, current_);
+      }
       prices_.Follow(profile, result_.bound);
       work_ += passing_.work();
     }
@@ -178,7 +187,8 @@ Solution SearchLocally(const Problem& problem, const Budget& budget) {
   });
   Solution result = std::ranges::max(solutions, {}, &Solution::bound);
   const Solution& best = *std::ranges::min_element(solutions, {}, &Solution::cost);
-  result.choices = best.choices, result.cost = best.cost;
+  result.choices = best.choices;
+  result.cost = best.cost;
   result.bound = result.relaxed_bound = std::min(result.bound, result.cost);
   return result;
 }

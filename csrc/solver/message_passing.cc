@@ -14,8 +14,9 @@ MessagePassing::MessagePassing(const Problem& problem)
   // Choices that are never allowed would put huge numbers into the messages.
   std::vector<int> all(problem.size()), removed;
   std::iota(all.begin(), all.end(), 0);
-  for (size_t i = 0; i < penalties_.size(); ++i)
+  for (size_t i = 0; i < penalties_.size(); ++i) {
     penalties_[i] = problem.costs()[i] >= kForbidden ? kImpossible : 0;
+  }
   if (!Narrow(penalties_, std::move(all), removed)) std::ranges::fill(penalties_, 0);
 }
 
@@ -25,11 +26,13 @@ bool MessagePassing::Narrow(Table& penalties, std::vector<int> changed,
     const int variable = changed.back();
     changed.pop_back();
     const Problem::Variable& from = problem_.variable(variable);
-    if (std::all_of(&penalties[from.offset], &penalties[from.offset] + from.size, std::identity()))
+    if (std::all_of(&penalties[from.offset], &penalties[from.offset] + from.size,
+                    std::identity())) {
       return false;
+    }
     for (int index : from.edges) {
       const Problem::Edge& edge = problem_.edges()[index];
-      const int other = edge.first + edge.second - variable;
+      const int other = edge.other(variable);
       const Problem::Variable& to = problem_.variable(other);
       const size_t along = other == edge.first ? from.size : 1,
                    down = other == edge.first ? 1 : to.size;
@@ -54,18 +57,19 @@ double MessagePassing::Visit(int variable, const Table& costs, bool is_forward) 
   int later = 0;
   for (int index : own.edges) {
     const Problem::Edge& edge = problem_.edges()[index];
-    later += edge.first + edge.second > 2 * variable;
+    later += edge.other(variable) > variable;
     for (int k = 0; k < own.size; ++k) belief_[k] += messages_[index][k];
   }
   double settled = kInfinity;
-  for (int k = 0; k < own.size; ++k)
+  for (int k = 0; k < own.size; ++k) {
     settled = std::min(settled, belief_[k] + penalties_[own.offset + k]);
+  }
   for (double& entry : belief_) entry -= settled;
   const double share = 1.0 / std::max({1, later, static_cast<int>(own.edges.size()) - later});
 
   for (int index : own.edges) {
     const Problem::Edge& edge = problem_.edges()[index];
-    const int other = edge.first + edge.second - variable;
+    const int other = edge.other(variable);
     if ((other > variable) != is_forward) continue;
     const Problem::Variable& to = problem_.variable(other);
     const size_t along = other == edge.first ? own.size : 1,
@@ -75,12 +79,14 @@ double MessagePassing::Visit(int variable, const Table& costs, bool is_forward) 
       if (penalties_[own.offset + k] > 0) continue;
       const double start = share * belief_[k] - messages_[index][k];
       const double* entries = problem_.table(edge.table).data() + k * down;
-      for (int j = 0; j < to.size; ++j)
+      for (int j = 0; j < to.size; ++j) {
         outgoing_[j] = std::min(outgoing_[j], start + entries[j * along]);
+      }
     }
     double least = kInfinity;
-    for (int j = 0; j < to.size; ++j)
+    for (int j = 0; j < to.size; ++j) {
       least = std::min(least, outgoing_[j] + penalties_[to.offset + j]);
+    }
     for (double& entry : outgoing_) entry -= least;
     messages_[index] = outgoing_;
     settled += least;
@@ -100,8 +106,8 @@ void MessagePassing::Guess(int variable, const Table& costs, Table& penalties,
     double total = costs[own.offset + k];
     for (int index : own.edges) {
       const Problem::Edge& edge = problem_.edges()[index];
-      total += edge.first + edge.second > 2 * variable ? messages_[index][k]
-                                                       : problem_.EdgeCost(edge, choices);
+      total +=
+          edge.other(variable) > variable ? messages_[index][k] : problem_.EdgeCost(edge, choices);
     }
     ranked_.push_back({total, k});
   }
@@ -113,7 +119,10 @@ void MessagePassing::Guess(int variable, const Table& costs, Table& penalties,
     for (const auto& [_, other] : ranked_) {
       if (other != choice) penalties[removed.emplace_back(own.offset + other)] = kImpossible;
     }
-    if (Narrow(penalties, {variable}, removed)) return choices[variable] = choice, void();
+    if (Narrow(penalties, {variable}, removed)) {
+      choices[variable] = choice;
+      return;
+    }
     for (int at : removed) penalties[at] = 0;
   }
 }
@@ -125,8 +134,9 @@ double MessagePassing::Sweep(const Table& costs, Assignment& choices) {
     Visit(variable, costs, true);
   }
   double bound = 0;
-  for (int variable = problem_.size() - 1; variable >= 0; --variable)
+  for (int variable = problem_.size() - 1; variable >= 0; --variable) {
     bound += Visit(variable, costs, false);
+  }
   return bound;
 }
 

@@ -7,23 +7,32 @@ namespace spmd {
 
 Mixer::Mixer(const Problem& problem, Assignment choices)
     : problem_(problem), choices_(std::move(choices)), is_open_(problem.size()) {
-  for (int index = 0; index < problem.size(); ++index)
+  for (int index = 0; index < problem.size(); ++index) {
     AddCost(problem.costs()[problem.variable(index).offset + choices_[index]], +1);
+  }
   for (const Problem::Edge& edge : problem.edges()) AddCost(problem.EdgeCost(edge, choices_), +1);
   while (leaves_ < problem.time_count()) leaves_ *= 2;
   tree_.resize(2 * leaves_);
   int leaf = leaves_;
   for (double usage : problem.Profile(choices_)) tree_[leaf++] = {usage, usage};
-  for (int node = leaves_ - 1; node > 0; --node)
+  for (int node = leaves_ - 1; node > 0; --node) {
     tree_[node].peak = std::max(tree_[2 * node].peak, tree_[2 * node + 1].peak);
+  }
 }
 
 void Mixer::AddCost(double cost, int sign) {
-  cost < kForbidden ? finite_ += sign* cost : forbidden_ += sign * std::round(cost / kForbidden);
+  if (cost < kForbidden) {
+    finite_ += sign * cost;
+  } else {
+    forbidden_ += sign * std::round(cost / kForbidden);
+  }
 }
 
 void Mixer::AddUsage(int begin, int end, double amount) {
-  const auto add = [&](int node) { tree_[node].added += amount, tree_[node].peak += amount; };
+  const auto add = [&](int node) {
+    tree_[node].added += amount;
+    tree_[node].peak += amount;
+  };
   for (int low = begin + leaves_, high = end + leaves_; low < high; low /= 2, high /= 2) {
     if (low % 2) add(low++);
     if (high % 2) add(--high);
@@ -45,8 +54,9 @@ void Mixer::Count(int variable, int sign) {
 void Mixer::Set(int variable, int choice) {
   for (const Problem::Usage& usage : problem_.variable(variable).usages) {
     const Table& table = problem_.table(usage.table);
-    if (const double change = table[choice] - table[choices_[variable]])
+    if (const double change = table[choice] - table[choices_[variable]]) {
       AddUsage(usage.begin, usage.end, change);
+    }
   }
   Count(variable, -1);
   choices_[variable] = choice;
@@ -75,7 +85,7 @@ std::vector<std::vector<int>> Mixer::Parts(const Assignment& other,
     for (size_t i = 0; i < part.size(); ++i) {
       for (int index : problem_.variable(part[i]).edges) {
         const Problem::Edge& edge = problem_.edges()[index];
-        const int neighbor = edge.first + edge.second - part[i];
+        const int neighbor = edge.other(part[i]);
         if (!is_open_[neighbor] || !couples(edge)) continue;
         is_open_[neighbor] = false;
         part.push_back(neighbor);
@@ -97,10 +107,14 @@ void Mixer::TakeBestEnd(const Assignment& other, std::span<const int> part) {
   for (size_t step = 1; step <= 2 * count; ++step) {
     const size_t i = (step - 1) % count;
     Set(part[i], step <= count ? other[part[i]] : own[i]);
-    if (score() < best) best = score(), best_step = step;
+    if (score() < best) {
+      best = score();
+      best_step = step;
+    }
   }
-  for (size_t i = best_step > count ? best_step - count : 0; i < std::min(best_step, count); ++i)
+  for (size_t i = best_step > count ? best_step - count : 0; i < std::min(best_step, count); ++i) {
     Set(part[i], other[part[i]]);
+  }
 }
 
 void Mixer::Take(const Assignment& other, std::span<const int> variables,

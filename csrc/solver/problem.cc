@@ -16,8 +16,9 @@ int Problem::AddTable(Table table) {
     if (tables_[known->second] == table) return known->second;
   }
   for (double entry : table) {
-    if (!(entry >= 0 && entry <= kImpossible))
+    if (!(entry >= 0 && entry <= kImpossible)) {
       Fail("costs and usages must lie between 0 and 1e30.");
+    }
   }
   tables_.push_back(std::move(table));
   return tables_by_hash_.emplace(hasher.digest(), tables_.size() - 1)->second;
@@ -69,8 +70,9 @@ void Problem::Charge(const Table& prices) {
 
 double Problem::Cost(const Assignment& choices) const {
   double cost = 0;
-  for (int index = 0; index < size(); ++index)
+  for (int index = 0; index < size(); ++index) {
     cost += costs_[variables_[index].offset + choices[index]];
+  }
   for (const Edge& edge : edges_) cost += EdgeCost(edge, choices);
   return cost;
 }

@@ -24,6 +24,8 @@ class Problem {
   struct Edge {
     int first, second;
     int table;  // Row-major over the two variables' choices.
+
+    int other(int end) const { return first + second - end; }
   };
   struct Usage {
     int begin, end;

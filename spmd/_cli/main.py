@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import argparse
-import difflib
 import json
 import os
 import re
@@ -14,6 +13,7 @@ from spmd._cli import diff, draw, infer, plan, propagate, rules, show, verify
 from spmd._core import ShardingError, UnknownOpError
 from spmd._plan.optimize import NoPlanFitsError
 from spmd._report import terminal
+from spmd._text.names import suggest
 
 CHECK_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 COMMANDS = {
@@ -27,8 +27,7 @@ class _Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         wrong = re.search(r"(?:unrecognized arguments: |invalid choice: ')([\w-]+)", message)
-        near = difflib.get_close_matches(wrong[1], self.known_words, 1) if wrong else []
-        hint = f'Did you mean "{near[0]}"?' if near else f"See `{self.prog} --help`."
+        hint = (wrong and suggest(wrong[1], self.known_words)) or f"See `{self.prog} --help`."
         self.exit(BAD_INPUT, terminal.printable(f"{self.prog}: {message}. {hint}\n"))
 
 
@@ -61,7 +60,7 @@ def build_parser() -> argparse.ArgumentParser:
 def _run(args: argparse.Namespace) -> int:
     data, text = args.run(args)
     try:
-        print(json.dumps(data, indent=2)) if args.json else terminal.show(text)
+        terminal.show(json.dumps(data, indent=2) if args.json else text)
         sys.stdout.flush()
     except BrokenPipeError:  # The reader, such as `head`, has all it wants.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -79,10 +78,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if os.environ.get("SPMD_TRACEBACK"):
             raise
-        status, message = (
-            CHECK_FAILED if isinstance(error, NoPlanFitsError) else BAD_INPUT,
-            str(error),
-        )
+        status = CHECK_FAILED if isinstance(error, NoPlanFitsError) else BAD_INPUT
+        message = str(error)
         if not isinstance(error, ShardingError | UnknownOpError | TypeError | ImportError):
             last = next(reversed(message.strip().splitlines()), "")
             message = f"{type(error).__name__}: {last:.300} (SPMD_TRACEBACK=1 shows where)"

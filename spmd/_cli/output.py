@@ -36,8 +36,8 @@ def check(args: argparse.Namespace) -> None:
 
 
 def finish(args: argparse.Namespace, plan: Plan) -> tuple[Any, Any]:
-    with_recipes = plan.gap is not None
-    result = facts.summary(plan, with_recipes), terminal.summary(plan, with_recipes, args.all)
+    """The data or the text, whichever is asked for. No file is written until all is worked out."""
+    result = (facts.summary(plan), None) if args.json else (None, terminal.summary(plan, args.all))
     report = page.render(plan) if args.html else ""
     if getattr(args, "out", None):
         plan.save(args.out)

@@ -1,4 +1,4 @@
-"""Pins from flags and files."""
+"""Pins from flags and files, and those that a captured model gets by default."""
 
 from __future__ import annotations
 
@@ -7,9 +7,22 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from spmd._core import ProcessMesh, ShardingError
+from spmd._graph import Graph
 from spmd._text import files
 
 Pin = tuple[str, str, Any]  # Where it was given, its key and its layout.
+
+# The weights that Megatron cuts along their input features, and that dim of each.
+_ROW_PARALLEL = {
+    "o_proj": 1,
+    "down_proj": 1,
+    "out_proj": 1,
+    "output.dense": 1,
+    "c_proj": 0,
+    "wo": 1,
+    "o": 1,
+    "fc2": 1,
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,3 +74,16 @@ def read(args: argparse.Namespace, mesh: ProcessMesh) -> dict[str, Any] | None:
     if args.shardings is not None:
         given += _read_pins(args.shardings)
     return _collect(given, mesh) if given or args.shardings is not None else None
+
+
+def usual(graph: Graph) -> dict[str, tuple[str | None, ...]]:
+    """The batch over dp and, as far as the weights' names are known, Megatron's layout over tp."""
+    first = next(iter(graph._sources["input"].items()), None)
+    pins: dict[str, tuple[str | None, ...]] = {}
+    if first and first[1].spec.ndim:
+        pins[first[0]] = ("dp", *[None] * (first[1].spec.ndim - 1))
+    for name, value in graph._sources["parameter"].items():
+        for ending, dim in _ROW_PARALLEL.items():
+            if name.endswith(f".{ending}.weight") and value.spec.ndim == 2:
+                pins[name] = (None, "tp") if dim else ("tp", None)
+    return pins

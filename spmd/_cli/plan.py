@@ -7,9 +7,10 @@ from typing import Any
 
 from spmd._cli import cluster, model, output, pins, values
 from spmd._core import make_mesh
-from spmd._plan.optimize import optimize
+from spmd._plan.optimize import MOST_DEVICES, optimize
 from spmd._plan.search import TIME_LIMIT
-from spmd.models._config import check_size
+from spmd._report import terminal
+from spmd._text.units import check_size
 
 EXAMPLE = (
     "spmd plan llama3-8b --mesh dp=8,tp=8 --batch 16 --seq 8192 --out plan.json --html plan.html\n"
@@ -39,12 +40,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> tuple[Any, Any]:
     if args.mesh is None:
-        check_size("--devices", args.devices, 1 << 20)
+        check_size("--devices", args.devices, MOST_DEVICES)
     mesh = make_mesh(dp=args.devices, tp=1) if args.mesh is None else values.parse_mesh(args.mesh)
     machines, layouts = cluster.read(args), pins.read(args, mesh)
     output.check(args)
     graph = model.load(args, mesh.size, machines.precision, not args.inference)
-    with model.progress("Planning", is_brief=True):
+    with terminal.progress("Planning", is_brief=True):
         plan = optimize(
             graph,
             args.devices or mesh,

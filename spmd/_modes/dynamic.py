@@ -12,7 +12,7 @@ import numpy as np
 
 from spmd import _core
 from spmd._core import Collective, DistTensorSpec, ProcessMesh, ShardingError
-from spmd._modes.tensor import Tensor, map_arguments
+from spmd._modes.tensor import Tensor
 from spmd._runtime import shards
 from spmd._runtime.arrays import NUMPY, Shards
 from spmd._runtime.call import Call
@@ -81,7 +81,7 @@ class DistTensor(Tensor):
             tensors[id(value._spec)] = value
             return value._spec
 
-        call = map_arguments(to_spec, call)
+        call = call.mapped(to_spec)
         result = _core.infer(op, *call.args, **call.kwargs)
         if result._is_in_place or any(-1 in spec.shape for spec in result.outputs):
             why = "writes to its input" if result._is_in_place else "has a data-dependent shape"

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from spmd._core import DistTensorSpec, ShardingError
-from spmd._modes.tensor import TRACE, Tensor
+from spmd._modes.tensor import Tensor
 from spmd._runtime.call import Call
+from spmd.ops._dispatch import TRACE
 
 
 class Parameter(Tensor):

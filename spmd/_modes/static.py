@@ -13,10 +13,11 @@ import numpy as np
 from spmd._core import DistTensorSpec, ShardingError, Value
 from spmd._graph import Graph
 from spmd._modes.module import Module, Parameter
-from spmd._modes.tensor import TRACE, Tensor, map_arguments
+from spmd._modes.tensor import Tensor
 from spmd._runtime.arrays import NUMPY
 from spmd._runtime.call import Call
 from spmd._tree import leaves, map_leaves, positional_names, signature_of
+from spmd.ops._dispatch import TRACE, Mode
 
 
 class Tracer(Tensor):
@@ -48,7 +49,7 @@ def _calling_line() -> str | None:
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else None
 
 
-class Trace:
+class Trace(Mode):
     def __init__(self) -> None:
         self.graph = Graph()
         self._scope = ""
@@ -114,9 +115,7 @@ class Trace:
 
     def _apply(self, op: str, call: Call) -> list[Any]:
         name = self._scoped(op.removeprefix("aten."))
-        outputs = self.graph._add_node(
-            name, op, map_arguments(self.value_of, call), line=_calling_line()
-        )
+        outputs = self.graph._add_node(name, op, call.mapped(self.value_of), line=_calling_line())
         return [Tracer(self, value) for value in outputs]
 
 

@@ -1,71 +1,33 @@
-"""What tensors of both modes share: operators, and the way that an op finds its mode."""
+"""What tensors of both modes share: a type, and operators."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
-from contextvars import ContextVar
-from types import ModuleType
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 import numpy as np
 
+from spmd import ops
 from spmd._core import DistTensorSpec, ShardingError
 from spmd._runtime.call import Call
-
-
-class Mode(Protocol):
-    def _apply(self, op: str, call: Call) -> list[Any]: ...
-
-
-TRACE: ContextVar[Any] = ContextVar("trace", default=None)
-
-
-def map_arguments(convert: Callable[[Any], Any], call: Call) -> Call:
-    """Converts each argument, and each element of one that is a list or a tuple."""
-
-    def visit(value: Any) -> Any:
-        return [convert(v) for v in value] if isinstance(value, list | tuple) else convert(value)
-
-    kwargs = {key: visit(value) for key, value in call.kwargs.items()}
-    return Call(call.kernel, [visit(value) for value in call.args], kwargs)
-
-
-def apply(op: str, call: Call) -> list[Any]:
-    """Runs an op in the trace under way, or on its DistTensors, or else on plain arrays."""
-    values: list[Any] = []
-    map_arguments(values.append, call)
-    mode: Mode | None = TRACE.get()
-    if mode is None:
-        mode = next((value for value in values if isinstance(value, Tensor)), None)
-    if mode is not None:
-        return mode._apply(op, call)
-    results = call.run()
-    return [np.asarray(r) for r in (results if isinstance(results, list | tuple) else [results])]
-
-
-@functools.cache
-def _ops() -> ModuleType:
-    from spmd import ops  # It builds on this module.
-
-    return ops
+from spmd.ops._dispatch import Mode
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
     def method(self: Any, other: Any) -> Any:
-        return getattr(_ops(), name)(*((other, self) if reflected else (self, other)))
+        return getattr(ops, name)(*((other, self) if reflected else (self, other)))
 
     return method
 
 
 def _method(name: str) -> Callable[..., Any]:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return getattr(_ops(), name)(self, *args, **kwargs)
+        return getattr(ops, name)(self, *args, **kwargs)
 
     return method
 
 
-class Tensor:
+class Tensor(Mode):
     """A tensor's type, with operators that stand for `spmd.ops`. Tensors are immutable."""
 
     __array_ufunc__ = None  # Makes `array + tensor` come here.
@@ -100,16 +62,16 @@ class Tensor:
     astype = _method("cast")
 
     def reshape(self, *shape: Any) -> Any:
-        return _ops().reshape(self, _unpacked(shape))
+        return ops.reshape(self, _unpacked(shape))
 
     def transpose(self, *perm: Any) -> Any:
-        return _ops().transpose(self, _unpacked(perm) or None)
+        return ops.transpose(self, _unpacked(perm) or None)
 
     T = property(transpose)
 
     def __getitem__(self, key: Any) -> Any:
         """Basic indexing: ints, slices, None and one ellipsis."""
-        return _ops()._index(self, key if isinstance(key, tuple) else (key,))
+        return _index(self, key if isinstance(key, tuple) else (key,))
 
     def __bool__(self) -> NoReturn:
         raise TypeError(f"a {type(self).__name__} has no truth value.")
@@ -129,3 +91,29 @@ class Tensor:
 def _unpacked(values: tuple[Any, ...]) -> list[Any]:
     is_nested = len(values) == 1 and isinstance(values[0], list | tuple)
     return list(values[0] if is_nested else values)
+
+
+def _slice(x: np.ndarray, dim: int, start: int | None, end: int | None, step: int) -> Any:
+    return x[(slice(None),) * dim + (slice(start, end, step),)]
+
+
+def _index(x: Any, keys: tuple[Any, ...]) -> Any:
+    named = len([key for key in keys if key is not None and key is not ...])
+    if named > x.ndim or len([key for key in keys if key is ...]) > 1:
+        raise IndexError(f"too many indices for a tensor of shape {x.shape}.")
+    dim, unnamed = 0, x.ndim - named
+    for key in keys:
+        if key is ...:
+            dim += unnamed
+        elif key is None:
+            x, dim = ops.call("unsqueeze", x, dim, kernel=np.expand_dims), dim + 1
+        elif isinstance(key, slice):
+            if key != slice(None):
+                step = 1 if key.step is None else key.step
+                x = ops.call("aten.slice", x, dim, key.start, key.stop, step, kernel=_slice)
+            dim += 1
+        else:
+            x = ops.call(
+                "aten.select", x, dim, key, kernel=lambda x, dim, index: x.take(index, dim)
+            )
+    return x

@@ -2,7 +2,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import numbers
 import os
 import sys
 from collections.abc import Mapping
@@ -10,9 +9,10 @@ from typing import Any
 
 from spmd import _core
 from spmd._core import ShardingError
+from spmd._plan.presets import PRESETS
 from spmd._text import files
 from spmd._text.names import unknown
-from spmd._text.units import quantity
+from spmd._text.units import check_size, quantity
 
 _FORMAT_VERSION = 1
 _DTYPES = {
@@ -26,41 +26,8 @@ _DTYPES = {
     }.items()
     for spelling in (dtype, *spellings.split())
 }
-OPTIMIZER_STATES = {"adam": 2, "momentum": 1, "sgd": 0}
+_OPTIMIZER_STATES = {"adam": 2, "momentum": 1, "sgd": 0}
 
-# docs/planning.md gives the sources.
-_PRESETS: dict[str, dict[str, Any]] = {
-    "h100": {
-        "devices_per_node": 8,
-        "flops": {"f64": 67e12, "f32": 67e12, "bf16": 989e12, "f16": 989e12, "fp8": 1979e12},
-        "memory": 80e9,
-        "memory_bandwidth": 3.35e12,
-        "intra_node_latency": 4e-6,
-        "intra_node_bandwidth": 450e9,
-        "inter_node_latency": 8e-6,
-        "inter_node_bandwidth": 50e9,
-    },
-    "a100": {
-        "devices_per_node": 8,
-        "flops": {"f64": 19.5e12, "f32": 19.5e12, "bf16": 312e12, "f16": 312e12},
-        "memory": 80e9,
-        "memory_bandwidth": 2.039e12,
-        "intra_node_latency": 4e-6,
-        "intra_node_bandwidth": 300e9,
-        "inter_node_latency": 8e-6,
-        "inter_node_bandwidth": 25e9,
-    },
-    "cpu": {
-        "devices_per_node": 8,
-        "flops": {"f64": 314e9, "f32": 627e9},
-        "memory": 32e9,
-        "memory_bandwidth": 25.6e9,
-        "intra_node_latency": 50e-6,
-        "intra_node_bandwidth": 12.8e9,
-        "inter_node_latency": 100e-6,
-        "inter_node_bandwidth": 1.25e9,
-    },
-}
 # Each quantity's kind, and the least that is believable without a unit.
 _QUANTITIES = {
     "memory": ("bytes", 1024),
@@ -101,12 +68,9 @@ class Cluster:
 
     def __post_init__(self) -> None:
         _word("a cluster's name", self.name)
-        count: object = self.devices_per_node
-        if not isinstance(count, numbers.Integral) or isinstance(count, bool):
-            raise TypeError(f"devices_per_node must be an int, got {type(count).__name__}.")
-        if not 1 <= int(count) <= 1 << 24:
-            raise ShardingError(f"devices_per_node must be between 1 and 2^24, got {count}.")
-        clean: dict[str, Any] = {"devices_per_node": int(count), "flops": self._checked_flops()}
+        check_size("devices_per_node", self.devices_per_node)
+        clean: dict[str, Any] = {"devices_per_node": int(self.devices_per_node)}
+        clean["flops"] = self._checked_flops()
         for name, (kind, least) in _QUANTITIES.items():
             clean[name] = quantity(name, getattr(self, name), kind, least)
             if kind == "seconds" and clean[name] >= 1:
@@ -125,10 +89,10 @@ class Cluster:
                 f"supports {', '.join(rates)}."
             )
         clean["optimizer"] = _word("optimizer", self.optimizer).replace("adamw", "adam")
-        if clean["optimizer"] not in OPTIMIZER_STATES:
+        if clean["optimizer"] not in _OPTIMIZER_STATES:
             raise ShardingError(
                 f'the optimizer "{self.optimizer}" is not supported; there are '
-                f"{', '.join(OPTIMIZER_STATES)}."
+                f"{', '.join(_OPTIMIZER_STATES)}."
             )
         for name, value in clean.items():
             object.__setattr__(self, name, value)
@@ -152,12 +116,12 @@ class Cluster:
     def load(cls, source: files.Pathlike) -> Cluster:
         """A preset (`h100`, `a100` or `cpu`), or a TOML file."""
         name = source.strip().lower() if isinstance(source, str) else ""
-        if name in _PRESETS:
-            return cls(name=name, **_PRESETS[name])
+        if name in PRESETS:
+            return cls(name=name, **PRESETS[name])
         if isinstance(source, str) and not (
             {".", "/", os.sep} & set(source) or os.path.isfile(source)
         ):
-            raise unknown("cluster preset or file", source, _PRESETS)
+            raise unknown("cluster preset or file", source, PRESETS)
         text = files.read_text(source, most_mib=1)
         if sys.version_info >= (3, 11):
             import tomllib
@@ -182,16 +146,16 @@ class Cluster:
             )
         if "base" in fields:
             base = _word("base", fields.pop("base"))
-            if base not in _PRESETS:
-                raise unknown("cluster preset", base, _PRESETS)
-            fields = _PRESETS[base] | fields
+            if base not in PRESETS:
+                raise unknown("cluster preset", base, PRESETS)
+            fields = PRESETS[base] | fields
         known = [field.name for field in dataclasses.fields(cls)]
         for key in sorted(fields.keys() - set(known)):
             raise unknown("cluster setting", key, ["base", *known])
-        if missing := [key for key in _PRESETS["cpu"] if key not in fields]:
+        if missing := [key for key in PRESETS["cpu"] if key not in fields]:
             raise ShardingError(
-                f"it lacks {', '.join(missing)}. Give them, or start from a preset with base = "
-                f'"h100".'
+                f"it lacks {', '.join(missing)}. "
+                'Give them, or start from a preset with base = "h100".'
             )
         return cls(**fields)
 
@@ -206,7 +170,7 @@ class Cluster:
     def _native(self) -> _core.Cluster:
         inside = self.intra_node_latency, self.intra_node_bandwidth
         between = self.inter_node_latency, self.inter_node_bandwidth
-        states = OPTIMIZER_STATES[self.optimizer]
+        states = _OPTIMIZER_STATES[self.optimizer]
         return _core.Cluster(
             self.devices_per_node, self._rate, self.memory_bandwidth, inside, between, states
         )
@@ -220,6 +184,6 @@ def as_cluster(cluster: Cluster | files.Pathlike) -> Cluster:
         raise TypeError(
             f"cluster must be a Cluster, a preset's name or a path, got {type(cluster).__name__}."
         )
-    if isinstance(cluster, str) and cluster in _PRESETS:
+    if isinstance(cluster, str) and cluster in PRESETS:
         return _preset(cluster)
     return cluster if isinstance(cluster, Cluster) else Cluster.load(cluster)

@@ -6,10 +6,10 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from spmd import _core
 from spmd._core import ShardingError
-from spmd._plan import search
-from spmd._text.names import fold
+from spmd._plan import costs, search
+from spmd._text.layers import fold_names
+from spmd._text.names import label
 from spmd._text.units import format_bytes, format_seconds
 
 if TYPE_CHECKING:
@@ -21,17 +21,15 @@ _MOST_TENSORS, _MOST_SEARCHES = 40, 3
 class _Explainer:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.graph = plan, plan.graph._core
-        self.names, self.nodes = self.graph.value_names(), self.graph.nodes()
+        self.names, self.nodes = self.graph.value_names(), plan.graph._entries
         self.adjacent: dict[int, list[int]] = defaultdict(list)  # Each value's maker and users.
-        for node, (_, _, inputs, outputs, _) in enumerate(self.nodes):
-            for value in dict.fromkeys((*inputs, *outputs)):
+        for node, entry in enumerate(self.nodes):
+            for value in dict.fromkeys((*entry.inputs, *entry.outputs)):
                 self.adjacent[value].append(node)
         exact_last = sorted(plan.pins, key=self.graph.has)
         self.pin_of = {value: key for key in exact_last for value in self.graph.matches(key)}
         try:
-            seconds = list(
-                map(format_seconds, _core.collective_seconds(plan._core, plan.cluster._native()))
-            )
+            seconds = list(map(format_seconds, plan._collective_seconds))
             self.has_costs = plan.time >= 0
         except ShardingError:  # A size is unknown.
             seconds, self.has_costs = ["time unknown"] * len(plan.collectives), False
@@ -51,7 +49,7 @@ class _Explainer:
             if value in self.pin_of:
                 return paths[value]
             for node in self.adjacent[value]:
-                for other in (*self.nodes[node][2], *self.nodes[node][3]):
+                for other in (*self.nodes[node].inputs, *self.nodes[node].outputs):
                     if other not in paths and axis in self._axes(other):
                         paths[other] = [*paths[value], other]
                         work.append(other)
@@ -88,8 +86,7 @@ class _Explainer:
             yield f"{role} by {name} ({op}{f', {line}' if line else ''}){note}"
             for c, duration in self.collectives[name]:
                 size = "size unknown" if c.bytes is None else format_bytes(c.bytes)
-                axes = ",".join(c.axes)
-                yield f"  {c.phase} {c.kind} over {axes}, {size}, {duration}: {c.reason}"
+                yield f"  {label(c)}, {size}, {duration}: {c.reason}"
 
     def next_best(self, value: int, is_cancelled: search.IsCancelled) -> str:
         """Plans again with this layout ruled out, and the other tensors' pins kept."""
@@ -101,7 +98,7 @@ class _Explainer:
             other, _ = request.optimize(search.TIME_LIMIT, is_cancelled)
         except ShardingError:
             return "Next best: none; its layout follows from those of the tensors around it."
-        result = search.measure("", other, plan.cluster)
+        result = costs.measure("", other, plan.cluster)
         if not result.fits:
             return (
                 f"Next best: no other layout fits; the least takes {format_bytes(result.memory)}."
@@ -132,10 +129,7 @@ def explain(plan: Plan, key: str) -> str:
     for value, *others in shown:
         lines = [*explainer.causes(value), *explainer.traffic(value)]
         if others:
-            lines.insert(
-                0,
-                f"So are {', '.join(name for name, _, _ in fold((names[i], 0) for i in others))}.",
-            )
+            lines.insert(0, f"So are {fold_names(names[i] for i in others)}.")
         lines += [next_best[value]] if value in next_best else []
         paragraphs.append("\n  ".join([f"{names[value]} is {plan._core.spec(value)}", *lines]))
     if len(groups) > len(shown):

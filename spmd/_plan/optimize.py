@@ -8,17 +8,17 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from spmd import _core
 from spmd._core import ProcessMesh, ShardingError, make_mesh
 from spmd._graph import Graph
-from spmd._plan import search
+from spmd._plan import costs, search
 from spmd._plan.cluster import Cluster, as_cluster
 from spmd._plan.plan import Plan
 from spmd._plan.propagate import checked_pins
 from spmd._text.files import Pathlike
-from spmd._text.units import format_bytes
+from spmd._text.units import check_size, format_bytes
 
-_FAIR_GAP = 0.01
-_MOST_DEVICES, _LARGEST_INNER_AXIS = 1 << 20, 64
+MOST_DEVICES, _LARGEST_INNER_AXIS = 1 << 20, 64
 
 
 class NoPlanFitsError(ShardingError):
@@ -32,8 +32,7 @@ def _meshes(devices: int, cluster: Cluster) -> list[ProcessMesh]:
 
     The one whose inner axis spans a node comes first, and so wins a tie.
     """
-    if not 1 <= devices <= _MOST_DEVICES:
-        raise ShardingError(f"the number of devices must be between 1 and 2^20, got {devices}.")
+    check_size("the number of devices", devices, MOST_DEVICES)
     inner = [n for n in range(1, min(devices, _LARGEST_INNER_AXIS) + 1) if devices % n == 0]
     inner.sort(key=lambda n: abs(math.log(n / cluster.devices_per_node)))
     return [make_mesh(dp=devices // n, tp=n) for n in inner if n < devices or n <= 8]
@@ -45,8 +44,8 @@ def _refusal(plan: Plan) -> NoPlanFitsError:
         f"no plan fits {format_bytes(plan.cluster.memory)} on each device of mesh {plan.mesh}. The "
         f"least memory found is {format_bytes(plan.memory)} ({plan.memory} bytes): "
         f"{', '.join(f'{name} {format_bytes(size)}' for name, size in parts if size)}. "
-        f"Use more devices or memory, {'fewer pins, ' * bool(plan.pins)}or a smaller batch or "
-        f"sequence."
+        f"Use more devices or memory, {'fewer pins, ' if plan.pins else ''}"
+        "or a smaller batch or sequence."
     )
     error.plan = plan
     return error
@@ -54,13 +53,15 @@ def _refusal(plan: Plan) -> NoPlanFitsError:
 
 def _or_a_recipe(plan: Plan, seconds: float) -> Plan:
     """Where buffers leave a wide gap, a narrower search may do better."""
-    if plan.pins or (plan.gap or 0) <= _FAIR_GAP or seconds <= 0:
+    if plan.pins or (plan.gap or 0) <= _core.FAIR_GAP or seconds <= 0:
         return plan
     cores = search.recipe_plans(plan.graph, plan.mesh, plan.cluster, plan.training, seconds)
     others = (
         Plan(plan.graph, plan.mesh, core, plan.cluster, {}, plan._bound) for core in cores.values()
     )
-    return min([plan, *(other for other in others if other.fits)], key=lambda each: each.time)
+    best = min([plan, *(other for other in others if other.fits)], key=lambda each: each.time)
+    best.recipes = [costs.measure(name, core, plan.cluster) for name, core in cores.items()]
+    return best
 
 
 def optimize(
@@ -106,5 +107,5 @@ def optimize(
         raise _refusal(plans[0])
     plans[0] = _or_a_recipe(plans[0], deadline - time.monotonic())
     if is_count:
-        plans[0].meshes = [search.Alternative(str(p.mesh), p.time, p.memory, p.fits) for p in plans]
+        plans[0].meshes = [costs.Alternative(str(p.mesh), p.time, p.memory, p.fits) for p in plans]
     return plans[0]

@@ -8,11 +8,10 @@ from typing import Any
 from spmd import _core
 from spmd._core import Collective, DistTensorSpec, ProcessMesh, ShardingError, Value
 from spmd._graph import Graph
-from spmd._plan import explain, reader, search, writer
+from spmd._plan import costs, explain, reader, search, writer
 from spmd._plan.cluster import Cluster
+from spmd._runtime import program
 from spmd._text import files
-
-_MEMORY_PARTS = ("parameters", "gradients", "optimizer", "activations", "buffers")
 
 
 class Specs(list[DistTensorSpec]):
@@ -44,6 +43,11 @@ class Plan:
     `propagate`, `optimize` and `load_plan` make one.
     """
 
+    graph: Graph
+    mesh: ProcessMesh
+    cluster: Cluster
+    meshes: list[costs.Alternative]  # The ranking, if `optimize` chose the mesh.
+
     def __init__(
         self,
         graph: Graph,
@@ -54,7 +58,7 @@ class Plan:
         bound: float | None = None,
     ) -> None:
         self.graph, self.mesh, self.cluster = graph, mesh, cluster
-        self.meshes: list[search.Alternative] = []  # The ranking, if `optimize` chose the mesh.
+        self.meshes = []
         self._core, self._bound = core, bound
         self._pins = {key: str(mesh._layout(layout)) for key, layout in pins.items()}
 
@@ -101,7 +105,7 @@ class Plan:
     @property
     def fallbacks(self) -> list[str]:
         """The names of the nodes that have no rule, and so run replicated."""
-        return [name for name, *_, is_fallback in self.graph._core.nodes() if is_fallback]
+        return [entry.name for entry in self.graph._entries if entry.is_fallback]
 
     @property
     def pins(self) -> dict[str, str]:
@@ -114,26 +118,25 @@ class Plan:
     @property
     def recomputed(self) -> list[str]:
         """The blocks whose activations are made again in backward."""
-        choices = self._core.training()
-        return choices[0] if choices else []
+        return program.training(self._core).recomputed
 
     @property
     def time(self) -> float:
         """Seconds for one step on `cluster`."""
-        return sum(self.time_parts.values())
+        return self._estimate.time
 
     @property
     def time_parts(self) -> dict[str, float]:
-        return {"compute": self._estimate[0], "communication": self._estimate[1]}
+        return dict(self._estimate.time_parts)
 
     @property
     def memory(self) -> int:
         """The peak bytes on the fullest device."""
-        return sum(self.memory_parts.values())
+        return self._estimate.memory
 
     @property
     def memory_parts(self) -> dict[str, int]:
-        return dict(zip(_MEMORY_PARTS, map(round, self._estimate[2]), strict=True))
+        return dict(self._estimate.memory_parts)
 
     @property
     def fits(self) -> bool:
@@ -148,10 +151,10 @@ class Plan:
         return excess / self._bound if self._bound else excess and float("inf")
 
     @functools.cached_property
-    def recipes(self) -> list[search.Alternative]:
+    def recipes(self) -> list[costs.Alternative]:
         """The usual ways to parallelise, on this mesh and at these costs, without the pins."""
         plans = search.recipe_plans(self.graph, self.mesh, self.cluster, self.training)
-        return [search.measure(name, plan, self.cluster) for name, plan in plans.items()]
+        return [costs.measure(name, plan, self.cluster) for name, plan in plans.items()]
 
     def explain(self, name: str) -> str:
         """Why the tensors that a name or glob matches lie as they do, and the next best way."""
@@ -189,8 +192,12 @@ class Plan:
         return writer.to_text(self)
 
     @functools.cached_property
-    def _estimate(self) -> Any:
-        return _core.estimate(self._core, self.cluster._native())
+    def _estimate(self) -> costs.Estimate:
+        return costs.estimate(self._core, self.cluster)
+
+    @functools.cached_property
+    def _collective_seconds(self) -> list[float]:
+        return _core.collective_seconds(self._core, self.cluster._native())
 
     def _on(self, graph: Graph) -> Plan:
         """The same choices, for an equal graph."""

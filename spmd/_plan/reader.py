@@ -14,6 +14,7 @@ from spmd._graph import Graph
 from spmd._plan.cluster import Cluster
 from spmd._plan.writer import FORMAT, VERSION
 from spmd._runtime.call import Call
+from spmd._runtime.program import Training
 from spmd._text import files
 from spmd._text.names import unknown
 
@@ -30,6 +31,10 @@ def _field(entry: Mapping[str, Any], key: str, kind: Any, default: Any = _REQUIR
     value = entry.get(key)
     if value is None and default is not _REQUIRED:
         return default
+    return _checked(key, value, kind)
+
+
+def _checked(key: str, value: Any, kind: Any) -> Any:
     if not isinstance(value, kind):
         raise ShardingError(
             f'"{key}" is missing.' if value is None else f'"{key}" cannot be {value!r:.60}.'
@@ -55,9 +60,7 @@ class _Builder:
         self.graph, self.mesh = Graph(), mesh
         self.layouts: list[Any] = []
         self.operands: list[Any] = []
-        self.kept: list[int] = []
-        self.pending: dict[int, list[str]] = {}
-        self.meetings: dict[int, str] = {}
+        self.training = Training([], [], {}, {})
 
     def value(self, name: str) -> Value:
         return self.graph._core.value(self.graph._core.get(name)[0])
@@ -82,25 +85,22 @@ class _Builder:
         (self._add_node if is_node else self._add_source)(entry)
 
     def _add_source(self, entry: dict[str, Any]) -> None:
-        graph, kind = (
-            self.graph,
-            next((k for k in ("input", "constant") if k in entry), "parameter"),
-        )
+        graph = self.graph
+        kind = next((k for k in ("input", "constant") if k in entry), "parameter")
         name, spec = _field(entry, kind, str), self.mesh.spec(_field(entry, "spec", str))
         trains = _field(entry, "trains", bool, False)
         value = graph._core.add_source(name, spec, kind, trains)
-        for position, key in enumerate(
-            _field(entry, "keys", list, [name]) if kind != "constant" else ()
-        ):
-            graph._sources[kind][_field({"keys": key}, "keys", str)] = value
+        keys = [] if kind == "constant" else _field(entry, "keys", list, [name])
+        for position, key in enumerate(keys):
+            graph._sources[kind][_checked("keys", key, str)] = value
             if position:
                 graph._core.add_alias(key, value)
         if trains:
             graph._trainable.add(value.id)
         if _field(entry, "kept", bool, False):
-            self.kept.append(value.id)
+            self.training.kept.append(value.id)
         if meeting := _field(entry, "meets", str, None):
-            self.meetings[value.id] = meeting
+            self.training.meetings[value.id] = meeting
         self.layouts.append(spec.layout)
 
     def _add_node(self, entry: dict[str, Any]) -> None:
@@ -121,9 +121,9 @@ class _Builder:
             )
         layouts = [spec.layout for spec in specs]
         if "pending" in entry:
-            self.pending[len(self.operands)] = _field(entry, "pending", list)
+            self.training.pending[len(self.operands)] = _field(entry, "pending", list)
         meetings = zip(outputs, _field(entry, "meets", list, []), strict=False)
-        self.meetings |= {value.id: layout for value, layout in meetings if layout is not None}
+        self.training.meetings.update((v.id, text) for v, text in meetings if text is not None)
         self.layouts += layouts
         self.operands.append((_field(entry, "takes", list), _field(entry, "makes", list, layouts)))
 
@@ -145,31 +145,19 @@ def _build(data: dict[str, Any]) -> tuple[Any, ...]:
     graph = builder.graph
     graph._name, graph._example = _field(data, "model", str), data.get("example")
     for name, tensor in _field(data, "outputs", dict).items():
-        graph._outputs[
-            graph._core.add_output(_field({"outputs": name}, "outputs", str), builder.value(tensor))
-        ] = builder.value(tensor)
-    choices = _field(data, "recomputed", list), builder.kept, builder.pending, builder.meetings
-    core = _core.restore(
-        graph._core,
-        mesh,
-        builder.layouts,
-        builder.operands,
-        choices if _field(data, "training", bool) else None,
-    )
+        value = builder.value(tensor)
+        graph._outputs[graph._core.add_output(_checked("outputs", name, str), value)] = value
+    builder.training.recomputed.extend(_field(data, "recomputed", list))
+    training = builder.training if _field(data, "training", bool) else None
+    core = _core.restore(graph._core, mesh, builder.layouts, builder.operands, training)
     bound = _field(data, "bound", float | int, None)
     if bound is not None and not 0 <= bound < math.inf:
         raise ShardingError(f'"bound" cannot be {bound}.')
     pins = {key: mesh._layout(layout) for key, layout in _field(data, "pins", dict).items()}
     for key in pins:
         graph._core.matches(key)
-    return (
-        graph,
-        mesh,
-        core,
-        Cluster._from_fields(_field(data, "cluster", dict)),
-        pins,
-        None if bound is None else float(bound),
-    )
+    cluster = Cluster._from_fields(_field(data, "cluster", dict))
+    return graph, mesh, core, cluster, pins, None if bound is None else float(bound)
 
 
 def from_text(path: files.Pathlike, text: str) -> tuple[Any, ...]:
@@ -183,7 +171,7 @@ def from_text(path: files.Pathlike, text: str) -> tuple[Any, ...]:
     if type(version) is int and version > VERSION:
         raise ShardingError(
             f"{path} has the newer format version {version}, and this spmd reads up to {VERSION}; "
-            f"upgrade spmd."
+            "upgrade spmd."
         )
     try:
         if type(version) is not int or version < 1:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from spmd import _core
 from spmd._core import ProcessMesh
@@ -17,15 +16,6 @@ IsCancelled = Callable[[], bool] | None
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 _TENSOR_AXES = ("tp", "mp", "model", "tensor")
-
-
-class Alternative(NamedTuple):
-    """Another way to run a plan's graph. One that does not fit shows its least memory."""
-
-    name: str
-    time: float
-    memory: int
-    fits: bool
 
 
 def request(
@@ -41,13 +31,6 @@ def request(
     )
 
 
-def measure(name: str, plan: _core.Plan, cluster: Cluster) -> Alternative:
-    compute, communication, parts, _ = _core.estimate(plan, cluster._native())
-    return Alternative(
-        name, compute + communication, round(sum(parts)), sum(parts) <= cluster.memory
-    )
-
-
 def map_on_cores(
     function: Callable[[_Item, IsCancelled], _Result], items: Sequence[_Item]
 ) -> list[_Result]:
@@ -57,8 +40,7 @@ def map_on_cores(
     from concurrent.futures import ThreadPoolExecutor
 
     cancelled = threading.Event()
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with ThreadPoolExecutor(cores) as pool:
+    with ThreadPoolExecutor(_core.core_count()) as pool:
         try:
             return list(pool.map(lambda item: function(item, cancelled.is_set), items))
         finally:
@@ -79,8 +61,7 @@ def recipe_plans(
         known["FSDP + tensor parallel"] = data, True
 
     def attempt(name: str, is_cancelled: IsCancelled) -> _core.Plan:
-        return request(graph, mesh, cluster, {}, training, known[name]).optimize(
-            seconds, is_cancelled
-        )[0]
+        narrowed = request(graph, mesh, cluster, {}, training, known[name])
+        return narrowed.optimize(seconds, is_cancelled)[0]
 
     return dict(zip(known, map_on_cores(attempt, list(known)), strict=True))

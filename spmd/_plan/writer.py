@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from spmd._core import Value
+from spmd._runtime import program
 
 if TYPE_CHECKING:
     from spmd._plan.plan import Plan
@@ -27,17 +28,17 @@ def _argument(value: Any, names: list[str]) -> Any:
     return {"float": str(value)} if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def entries(plan: Plan) -> Iterator[dict[str, Any]]:
+def _entries(plan: Plan) -> Iterator[dict[str, Any]]:
     """The graph's sources and nodes in order, each with the plan's choices for it."""
     graph, core = plan.graph, plan._core
-    names, nodes = graph._core.value_names(), graph._core.nodes()
-    _, kept, pending, meetings = core.training() or ([], [], {}, {})
+    names, nodes = graph._core.value_names(), graph._entries
+    _, kept, pending, meetings = program.training(core)
     keys = defaultdict(list)
     for sources in graph._sources.values():
         for key, source in sources.items():
             keys[source.id].append(key)
-    ops = {step[1]: step[4] for step in core.forward() if step[0] == "run"}
-    first_outputs = {outputs[0]: node for node, (_, _, _, outputs, _) in enumerate(nodes)}
+    ops = program.ops(core)
+    first_outputs = {entry.outputs[0]: node for node, entry in enumerate(nodes)}
 
     for value, name in enumerate(names):
         kind = graph._core.kind(value)
@@ -83,5 +84,5 @@ def to_text(plan: Plan) -> str:
         "outputs": {name: names[value.id] for name, value in graph._outputs.items()},
     }
     lines = [f"  {json.dumps(key)}: {json.dumps(value)}," for key, value in header.items()]
-    body = ",\n".join(f"    {json.dumps(entry)}" for entry in entries(plan))
+    body = ",\n".join(f"    {json.dumps(entry)}" for entry in _entries(plan))
     return "\n".join(["{", *lines, '  "graph": [', body, "  ]", "}", ""])

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
-from spmd import _core
 from spmd._core import Collective, ProcessMesh
+from spmd._plan.costs import Alternative
 from spmd._plan.plan import Plan
-from spmd._text.names import layer_of
+from spmd._runtime import program
+from spmd._text.layers import layer_of
+from spmd._text.names import label
 
 
 def mesh(mesh: ProcessMesh) -> dict[str, int]:
@@ -21,16 +23,21 @@ def collective(collective: Collective) -> dict[str, Any]:
     return {name: getattr(collective, name) for name in fields}
 
 
-def collectives(plan: Plan) -> list[dict[str, Any]]:
-    seconds = _core.collective_seconds(plan._core, plan.cluster._native())
-    lines = {
-        node.name: line for node, line in zip(plan.graph.nodes, plan.graph._lines, strict=True)
-    }
-    pairs = zip(plan.collectives, seconds, strict=True)
-    return [collective(c) | {"seconds": time, "line": lines[c.node or ""]} for c, time in pairs]
+class Priced(NamedTuple):
+    collective: Collective
+    size: int  # Bytes. A plan that has costs knows them all.
+    seconds: float
+    line: str | None
 
 
-def summary(plan: Plan, with_recipes: bool) -> dict[str, Any]:
+def collectives(plan: Plan) -> list[Priced]:
+    names = (entry.name for entry in plan.graph._entries)
+    lines = dict(zip(names, plan.graph._lines, strict=True))
+    pairs = zip(plan.collectives, plan._collective_seconds, strict=True)
+    return [Priced(c, c.bytes or 0, seconds, lines[c.node or ""]) for c, seconds in pairs]
+
+
+def summary(plan: Plan) -> dict[str, Any]:
     return {
         "model": plan.graph._name,
         "mesh": mesh(plan.mesh),
@@ -44,15 +51,23 @@ def summary(plan: Plan, with_recipes: bool) -> dict[str, Any]:
         "memory_parts": plan.memory_parts,
         "recomputed": plan.recomputed,
         "fallbacks": plan.fallbacks,
-        "recipes": [recipe._asdict() for recipe in plan.recipes] if with_recipes else [],
+        "recipes": [recipe._asdict() for recipe in recipes(plan)],
         "meshes": [candidate._asdict() for candidate in plan.meshes],
         "pins": plan.pins,
         **{
             title: {name: str(spec) for name, spec in getattr(plan, title).items()}
             for title in ("inputs", "parameters", "outputs")
         },
-        "collectives": collectives(plan),
+        "collectives": [
+            collective(c.collective) | {"seconds": c.seconds, "line": c.line}
+            for c in collectives(plan)
+        ],
     }
+
+
+def recipes(plan: Plan) -> list[Alternative]:
+    """A propagated plan is shown without them, since they take a search."""
+    return [] if plan.gap is None else plan.recipes
 
 
 def title(plan: Plan) -> str:
@@ -62,12 +77,12 @@ def title(plan: Plan) -> str:
 
 def uses(plan: Plan) -> dict[str, tuple[str, str]]:
     """For each parameter: the layout that its first user takes it in, and that of the result."""
-    nodes, names = plan.graph._core.nodes(), plan.graph._core.value_names()
+    names = plan.graph._core.value_names()
     found: dict[str, tuple[str, str]] = {}
-    for step in (step for step in plan._core.forward() if step[0] == "run"):
-        for value, spec in zip(nodes[step[1]][2], step[4].inputs, strict=True):
+    for entry, op in zip(plan.graph._entries, program.ops(plan._core), strict=True):
+        for value, spec in zip(entry.inputs, op.inputs, strict=True):
             if plan.graph._core.kind(value) == "parameter":
-                found.setdefault(names[value], (str(spec.layout), str(step[4].outputs[0].layout)))
+                found.setdefault(names[value], (str(spec.layout), str(op.outputs[0].layout)))
     return found
 
 
@@ -75,7 +90,7 @@ def by_layer(plan: Plan) -> dict[str, list[float]]:
     """Compute and communication seconds, and bytes of model state and of saved activations."""
     totals: dict[str, list[float]] = defaultdict(lambda: [0.0] * 4)
     outside = "before the layers" if any(layer_of(n.name) for n in plan.graph.nodes) else "all ops"
-    for node, costs in zip(plan.graph.nodes, plan._estimate[3], strict=True):
+    for node, costs in zip(plan.graph.nodes, plan._estimate.nodes, strict=True):
         layer = layer_of(node.name)
         outside = "after the layers" if layer else outside
         totals[layer or outside] = [
@@ -87,10 +102,10 @@ def by_layer(plan: Plan) -> dict[str, list[float]]:
 def by_kind(plan: Plan) -> dict[str, list[float]]:
     """Compute seconds by op, and communication seconds by collective, the largest first."""
     totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
-    for node, costs in zip(plan.graph.nodes, plan._estimate[3], strict=True):
-        totals[node.op.removeprefix("aten.")][0] += costs[0]
+    for node, costs in zip(plan.graph.nodes, plan._estimate.nodes, strict=True):
+        totals[node.op.removeprefix("aten.")][0] += costs.compute
     for c in collectives(plan):
-        totals[f"{c['kind']} over {','.join(c['axes'])}"][1] += c["seconds"]
+        totals[label(c.collective, with_phase=False)][1] += c.seconds
     return {
         kind: parts
         for kind, parts in sorted(totals.items(), key=lambda t: -sum(t[1]))
@@ -107,7 +122,7 @@ def difference(a: Plan, b: Plan) -> dict[str, Any]:
         return named | cluster | {f"pin {key}": layout for key, layout in plan.pins.items()}
 
     def tensors(plan: Plan) -> dict[str, str]:
-        kept = set((plan._core.training() or ([], []))[1])
+        kept = set(program.training(plan._core).kept)
         return {
             name: f"{plan._core.spec(i)}{', kept gathered' * (i in kept)}"
             for i, name in enumerate(plan)
@@ -116,7 +131,7 @@ def difference(a: Plan, b: Plan) -> dict[str, Any]:
     def traffic(plan: Plan) -> dict[str, list[int]]:
         totals: dict[str, list[int]] = defaultdict(lambda: [0, 0])
         for c in plan.collectives:
-            total = totals[f"{c.phase} {c.kind} over {','.join(c.axes)}"]
+            total = totals[label(c)]
             total[:] = total[0] + 1, total[1] + (c.bytes or 0)
         return dict(totals)
 

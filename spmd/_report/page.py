@@ -9,7 +9,8 @@ from importlib import resources
 
 from spmd._plan.plan import Plan
 from spmd._report import facts
-from spmd._text.names import fold
+from spmd._text.layers import fold, fold_names
+from spmd._text.names import label
 from spmd._text.units import format_bytes, format_seconds
 
 
@@ -21,14 +22,14 @@ def _chart(
 ) -> str:
     longest = max((sum(parts) for parts in rows.values()), default=0) or 1
     lines = []
-    for label, parts in rows.items():
+    for name, parts in rows.items():
         bars = "".join(
             f'<i class="c{i}" style="width:{99.9 * part / longest:.2f}%" '
             f'title="{format_one(part)}"></i>'
             for i, part in enumerate(parts)
         )
         lines.append(
-            f"<tr><td>{escape(label)}</td><td>{bars}</td>"
+            f"<tr><td>{escape(name)}</td><td>{bars}</td>"
             f"<td>{format_one(sum(parts)) if parts else 'does not fit'}</td></tr>"
         )
     keys = "".join(f'<i class="c{i}"></i>{name}' for i, name in enumerate(legend))
@@ -106,12 +107,12 @@ def render(plan: Plan) -> str:
         else (f"{plan.gap:.2%}", "above the lower bound"),
         "Recomputed blocks": (
             str(len(plan.recomputed)),
-            ", ".join(n for n, _, _ in fold((b, 0) for b in plan.recomputed)),
+            fold_names(plan.recomputed),
         ),
     }
     warnings = ["This plan needs more memory than a device has."] * (not plan.fits)
     if plan.fallbacks:
-        names = ", ".join(name for name, _, _ in fold((name, 0) for name in plan.fallbacks))
+        names = fold_names(plan.fallbacks)
         warnings.append(
             f"Fallbacks: these nodes have no rule, so every device runs them whole: {names}"
         )
@@ -127,15 +128,8 @@ def render(plan: Plan) -> str:
         for i, name in enumerate(plan)
     )
     collectives = (
-        (
-            c["node"],
-            f"{c['phase']} {c['kind']} over {','.join(c['axes'])}",
-            format_bytes(c["bytes"]),
-            format_seconds(c["seconds"]),
-            c["line"] or "",
-            c["reason"],
-        )
-        for c in facts.collectives(plan)
+        (c.node or "", label(c), format_bytes(size), format_seconds(seconds), line or "", c.reason)
+        for c, size, seconds, line in facts.collectives(plan)
     )
     template = resources.files(__package__).joinpath("page.html").read_text("utf-8")
     return string.Template(template).substitute(

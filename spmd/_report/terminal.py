@@ -1,7 +1,8 @@
-"""Plans for the terminal. Text is never read as markup, since names come from models and files."""
+"""What the terminal shows. Text is never read as markup, since names come from models and files."""
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 import sys
@@ -14,10 +15,11 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from spmd._plan.costs import Alternative
 from spmd._plan.plan import Plan
-from spmd._plan.search import Alternative
 from spmd._report import facts
-from spmd._text.names import fold
+from spmd._text.layers import fold, fold_names
+from spmd._text.names import label
 from spmd._text.units import format_bytes, format_seconds
 
 _MOST_WEIGHTS, _MOST_COLLECTIVES, _MOST_MESHES, _MOST_CHANGES = 10, 3, 4, 20
@@ -54,13 +56,24 @@ def show(content: RenderableType) -> None:
             print("".join(segment.text for segment in segments).rstrip())
 
 
+@contextlib.contextmanager
+def progress(text: str, is_brief: bool = False) -> Iterator[None]:
+    """A spinner on a terminal. Elsewhere one line, unless the work is brief."""
+    if sys.stderr.isatty():
+        with Console(stderr=True).status(line(text)):
+            yield
+    else:
+        if not is_brief:
+            print(f"{text} ...", file=sys.stderr, flush=True)
+        yield
+
+
 def _parts(parts: dict[str, Any], format_one: Any) -> str:
     return ", ".join(f"{name} {format_one(size)}" for name, size in parts.items() if size)
 
 
 def _blocks(names: Sequence[str]) -> str:
-    folded = ", ".join(name for name, _, _ in fold((name, 0) for name in names))
-    return f"{len(names)} of the blocks: {folded}" if names else "nothing"
+    return f"{len(names)} of the blocks: {fold_names(names)}" if names else "nothing"
 
 
 def _alternatives(plan: Plan, heading: str, others: Sequence[Alternative]) -> RenderableType:
@@ -89,13 +102,10 @@ def _weights(plan: Plan, shows_all: bool) -> Iterator[RenderableType]:
 
 def _collectives(plan: Plan, shows_all: bool) -> Iterator[RenderableType]:
     all_of_them = facts.collectives(plan)
-    total = format_bytes(sum(c["bytes"] for c in all_of_them))
+    total = format_bytes(sum(c.size for c in all_of_them))
     heading = f"Collectives: {len(all_of_them)}, sending {total} a device"
     if shows_all:
-        keyed = (
-            (c["node"], (f"{c['phase']} {c['kind']} over {','.join(c['axes'])}", c["bytes"]))
-            for c in all_of_them
-        )
+        keyed = ((c.node or "", (label(c), size)) for c, size, _, _ in all_of_them)
         rows = [
             [f"{count} x {kind}", format_bytes(size), node]
             for node, (kind, size), count in fold(keyed)
@@ -104,23 +114,23 @@ def _collectives(plan: Plan, shows_all: bool) -> Iterator[RenderableType]:
         return
     groups = defaultdict(list)
     for c in all_of_them:
-        groups[f"{c['kind']} over {','.join(c['axes'])}"].append(c)
-    ranked = sorted(groups.items(), key=lambda group: -sum(c["seconds"] for c in group[1]))
+        groups[label(c.collective, with_phase=False)].append(c)
+    ranked = sorted(groups.items(), key=lambda group: -sum(c.seconds for c in group[1]))
     if len(ranked) > _MOST_COLLECTIVES + 1:
         rest = [c for _, group in ranked[_MOST_COLLECTIVES:] for c in group]
         ranked[_MOST_COLLECTIVES:] = [("others", rest)]
     rows = [
         [
             f"{len(group)} x {kind}",
-            format_bytes(sum(c["bytes"] for c in group)),
-            format_seconds(sum(c["seconds"] for c in group)),
+            format_bytes(sum(c.size for c in group)),
+            format_seconds(sum(c.seconds for c in group)),
         ]
         for kind, group in ranked
     ]
     yield table([heading, "Bytes" if rows else "", "Time" if rows else ""], rows)
 
 
-def summary(plan: Plan, with_recipes: bool, shows_all: bool) -> RenderableType:
+def summary(plan: Plan, shows_all: bool) -> RenderableType:
     gap = "" if plan.gap is None else f"; within {plan.gap:.2%} of the best"
     rows = [
         ["Inputs", ", ".join(f"{name} {spec}" for name, spec in plan.inputs.items())],
@@ -134,12 +144,14 @@ def summary(plan: Plan, with_recipes: bool, shows_all: bool) -> RenderableType:
             f"{_parts(plan.memory_parts, format_bytes)}",
         ],
     ]
-    rows += [["Recomputes", _blocks(plan.recomputed)]] * (plan.training and plan.gap is not None)
-    ops = Counter(node.op for node in plan.graph.nodes if node.name in set(plan.fallbacks))
-    rows += [["Fallbacks", "none"]] * (not ops)
+    if plan.training and plan.gap is not None:
+        rows.append(["Recomputes", _blocks(plan.recomputed)])
+    ops = Counter(entry.op for entry in plan.graph._entries if entry.is_fallback)
+    if not ops:
+        rows.append(["Fallbacks", "none"])
     parts: list[RenderableType] = [line(facts.title(plan), "bold"), table([], rows)]
-    if with_recipes:
-        parts += ["", _alternatives(plan, "Recipe", plan.recipes)]
+    if recipes := facts.recipes(plan):
+        parts += ["", _alternatives(plan, "Recipe", recipes)]
     if plan.meshes:
         parts += [
             "",

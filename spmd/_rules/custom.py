@@ -7,12 +7,9 @@ from typing import Any
 from spmd import _core
 from spmd._core import OpCall, ShardingError, Signature
 from spmd._rules.text import TextRule
-from spmd._runtime import kernels
+from spmd._runtime.kernels import USER_KERNELS, UserKernels
 
 Rule = Callable[[OpCall], Signature]
-
-# The NumPy kernels of custom ops, by op name.
-KERNELS: dict[str, Callable[..., Any]] = {}
 
 
 def _input_parameter(text: str) -> tuple[str, str, bool, None]:
@@ -62,10 +59,7 @@ def register_rule(
         parameters: list[Any] = [_input_parameter(text) for text in names]
         parameters += [(key, "any", value is ..., value) for key, value in (attrs or {}).items()]
         _core.register(name, parameters, attrs is None, describe)
-        for table, function in ((KERNELS, kernel), (kernels.CUSTOM, sharded_kernel)):
-            table.pop(name, None)
-            if function is not None:
-                table[name] = function
+        USER_KERNELS[name] = UserKernels(kernel, sharded_kernel)
         return describe
 
     if rule is None:

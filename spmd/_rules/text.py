@@ -72,16 +72,16 @@ class TextRule:
         }
         full = _broadcast(list(spans.values()))
         batch = sig.map("batch", full)
-        factors = {
-            name: (
-                sig.whole
-                if name in self._whole
-                else sig.reduce
-                if name in self._summed
-                else sig.map
-            )(name)
-            for name in sorted(_names(self.inputs) - {"..."}, key=self._text.find)
-        }
+
+        def factor(name: str) -> Any:
+            if name in self._whole:
+                return sig.whole(name)
+            return sig.reduce(name) if name in self._summed else sig.map(name)
+
+        names = sorted(
+            _names(self.inputs) - {"..."}, key=lambda name: (self._text.find(name), name)
+        )
+        factors = {name: factor(name) for name in names}
 
         def dims(term: Term, span: Sequence[int] | None = None) -> list[Any]:
             found: list[Any] = []

@@ -29,6 +29,21 @@ class Call:
         keywords = {key: value for key, value in changes.items() if isinstance(key, str)}
         return Call(self.kernel, args, {**self.kwargs, **keywords})
 
+    def mapped(self, convert: Callable[[Any], Any]) -> Call:
+        """Converts each argument, and each element of one that is a list or a tuple."""
+
+        def visit(value: Any) -> Any:
+            return list(map(convert, value)) if isinstance(value, list | tuple) else convert(value)
+
+        kwargs = {key: visit(value) for key, value in self.kwargs.items()}
+        return Call(self.kernel, [visit(value) for value in self.args], kwargs)
+
+    def leaves(self) -> list[Any]:
+        """All that `mapped` converts."""
+        found: list[Any] = []
+        self.mapped(found.append)
+        return found
+
     def argument(self, place: int | str) -> Any:
         return self.args[place] if isinstance(place, int) else self.kwargs[place]
 
@@ -40,6 +55,11 @@ class Call:
 
     def run(self) -> Any:
         return self.kernel(*self.args, **self.kwargs)
+
+
+def as_list(results: Any) -> list[Any]:
+    """A kernel's results, of which it may return one alone."""
+    return list(results) if isinstance(results, list | tuple) else [results]
 
 
 class Local:

@@ -10,16 +10,20 @@ from typing import Any
 
 from spmd import _core
 from spmd._core import Inference, ShardingError
+from spmd._runtime import program
 from spmd._runtime.arrays import Array, Arrays, Shards
-from spmd._runtime.call import Call, Local, Steps
+from spmd._runtime.call import Call, Local, Steps, as_list
 from spmd._runtime.kernels import KERNELS
 from spmd._runtime.shards import reshard
 
-SEED_STRIDE = 0x9E3779B1  # Keeps the seeds of one op's shards far from those of the next op's.
+_SEED_STRIDE = 0x9E3779B1  # Keeps the seeds of one op's shards far from those of the next op's.
 
 
-def as_list(results: Any) -> list[Any]:
-    return list(results) if isinstance(results, list | tuple) else [results]
+def drawing(local: Local, seed: int | None) -> contextlib.AbstractContextManager[None]:
+    """With a seed that all ranks share, makes replicas draw alike and shards differently."""
+    if seed is None:
+        return contextlib.nullcontext()
+    return local.xp.seeded(seed + _SEED_STRIDE * local.shard._index)
 
 
 def _idle_results(local: Local) -> list[Array]:
@@ -75,11 +79,10 @@ def run_op(xp: Arrays, op: Inference, call: Call, inputs: Sequence[Shards]) -> l
     mesh = op._mesh
     parts = {r: Local(xp, op, call, r, [shards[r] for shards in inputs]) for r in mesh.process_ids}
     programs = {rank: lower(local) for rank, local in parts.items()}
-    seed = xp.draw_seed() if op._is_random else 0
+    seed = xp.draw_seed() if op._is_random else None
 
     def advance(rank: int, received: Array, expects_end: bool) -> Any:
-        own_seed = seed + SEED_STRIDE * parts[rank].shard._index
-        with xp.seeded(own_seed) if op._is_random else contextlib.nullcontext():
+        with drawing(parts[rank], seed):
             try:
                 result, has_ended = programs[rank].send(received), False
             except StopIteration as end:
@@ -110,19 +113,16 @@ def run_plan(
     wanted: Collection[int],
 ) -> dict[int, Shards]:
     """The shards of the `wanted` values, from those of the graph's sources. Both go by id."""
-    instructions = plan.forward()
-    reads = [[step[1]] if step[0] == "move" else step[2] for step in instructions]
-    last_read = {slot: index for index, slots in enumerate(reads) for slot in slots}
+    steps = program.forward(plan)
+    last_read = {slot: index for index, step in enumerate(steps) for slot in step.reads}
     slots = dict(sources)
-    for index, (kind, *fields) in enumerate(instructions):
-        if kind == "move":
-            source, target, before, after, _ = fields
-            slots[target] = reshard(xp, slots[source], before, after)
+    for index, step in enumerate(steps):
+        if isinstance(step, program.Move):
+            slots[step.target] = reshard(xp, slots[step.source], step.before, step.after)
         else:
-            node, inputs, outputs, op = fields
-            results = run_op(xp, op, calls[node], [slots[slot] for slot in inputs])
-            slots.update(zip(outputs, results, strict=True))
-        for slot in reads[index]:
+            results = run_op(xp, step.op, calls[step.node], [slots[slot] for slot in step.reads])
+            slots.update(zip(step.writes, results, strict=True))
+        for slot in step.reads:
             if last_read[slot] == index and slot not in wanted:
                 slots.pop(slot, None)
     return {value: slots[value] for value in wanted}

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,8 +18,15 @@ from spmd._runtime.arrays import Array
 from spmd._runtime.call import Local
 from spmd._runtime.shards import Block
 
-# Users' sharded kernels, by op name.
-CUSTOM: dict[str, Callable[..., Any]] = {}
+
+class UserKernels(NamedTuple):
+    """What `register_rule` was given."""
+
+    whole: Callable[..., Any] | None = None
+    sharded: Callable[..., Any] | None = None
+
+
+USER_KERNELS: dict[str, UserKernels] = {}  # By op name.
 
 
 def lookup(local: Local, ids_input: int, first_dim: int, wraps: int) -> Array:
@@ -87,8 +94,8 @@ def keep_own(local: Local) -> Array:
 
 def custom(local: Local) -> Any:
     call = local.placed()
-    if local.op._name in CUSTOM:
-        return CUSTOM[local.op._name](local.shard, *call.args, **call.kwargs)
+    if sharded := USER_KERNELS.get(local.op._name, UserKernels()).sharded:
+        return sharded(local.shard, *call.args, **call.kwargs)
     if local.op.local_attrs(local.rank):  # The rule tells the op's own kernel what it needs.
         return call.run()
     raise ShardingError(

@@ -37,6 +37,16 @@ def read_text(path: Pathlike, most_mib: int = 16) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def _json_fault(text: str, error: json.JSONDecodeError) -> str:
+    if not text.strip():
+        return "it is empty"
+    is_on_last_line = "\n" not in text[error.pos :].strip()
+    is_left_open = text.lstrip().startswith("{") and text.count("{") > text.count("}")
+    if is_on_last_line and is_left_open and "Extra" not in error.msg:
+        return "it is cut off"
+    return f"it is not JSON ({error.msg}, line {error.lineno})"
+
+
 def parse_json(path: Pathlike, text: str) -> Any:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         result: dict[str, Any] = {}
@@ -48,16 +58,7 @@ def parse_json(path: Pathlike, text: str) -> Any:
     try:
         return json.loads(text, object_pairs_hook=unique)
     except json.JSONDecodeError as error:
-        cause = f"it is not JSON ({error.msg}, line {error.lineno})"
-        if text.lstrip().startswith("{") and (
-            error.pos >= len(text.rstrip()) or "\n" not in text[error.pos :].strip()
-        ):
-            cause = (
-                cause
-                if "Extra" in error.msg or text.count("{") == text.count("}")
-                else "it is cut off"
-            )
-        cause = cause if text.strip() else "it is empty"
+        cause = _json_fault(text, error)
     except RecursionError:
         cause = "it is nested too deeply"
     except ValueError as error:

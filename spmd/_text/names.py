@@ -1,56 +1,27 @@
+"""Names in messages."""
+
 from __future__ import annotations
 
 import difflib
-import re
-from collections import defaultdict
-from collections.abc import Hashable, Iterable
-from typing import TypeVar
+from collections.abc import Iterable
 
-from spmd._core import ShardingError
+from spmd._core import Collective, ShardingError
 
-_Row = TypeVar("_Row", bound=Hashable)
-_NUMBER = re.compile(r"(?:(?<=\.)|^)[0-9]+(?=\.|$)")
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """A question that offers the nearest of `known`, or nothing if none is near."""
+    near = difflib.get_close_matches(str(name)[:200].lower(), list(known), 1)
+    return f'Did you mean "{near[0]}"?' if near else ""
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> ShardingError:
     """The error for a name that is not among `known`."""
     names = list(known)
-    near = difflib.get_close_matches(str(name)[:200].lower(), names, 1)
-    hint = f'Did you mean "{near[0]}"?' if near else f"There are: {', '.join(names)}."
+    hint = suggest(name, names) or f"There are: {', '.join(names)}."
     return ShardingError(f'there is no {what} "{name!s:.200}". {hint}')
 
 
-def layer_of(name: str) -> str | None:
-    """ "model.layers.3" for any name under it."""
-    match = _NUMBER.search(name)
-    return name[: match.end()] if match else None
-
-
-def fold(rows: Iterable[tuple[str, _Row]]) -> list[tuple[str, _Row, int]]:
-    """Joins equal rows whose names differ only in the layer's number, as in "layers.0-31.weight".
-
-    Gives each name with its row and count.
-    """
-    groups: dict[tuple[str, str | None, _Row], list[int]] = defaultdict(list)
-    for name, row in rows:
-        if match := _NUMBER.search(name):
-            groups[name[: match.start()], name[match.end() :], row].append(int(match[0]))
-        else:
-            groups[name, None, row].append(0)
-    return [
-        (start if end is None else f"{start}{_ranges(numbers)}{end}", row, len(numbers))
-        for (start, end, row), numbers in groups.items()
-    ]
-
-
-def _ranges(numbers: Iterable[int]) -> str:
-    runs: list[list[int]] = []
-    for number in sorted(set(numbers)):
-        if runs and runs[-1][1] == number - 1:
-            runs[-1][1] = number
-        else:
-            runs.append([number, number])
-    parts = [str(first) if first == last else f"{first}-{last}" for first, last in runs]
-    if len(parts) > 4:
-        parts[2:-1] = [".."]
-    return parts[0] if len(parts) == 1 else f"{{{','.join(parts)}}}"
+def label(collective: Collective, with_phase: bool = True) -> str:
+    """As in "forward all_gather over dp,tp"."""
+    text = f"{collective.kind} over {','.join(collective.axes)}"
+    return f"{collective.phase} {text}" if with_phase else text

@@ -1,4 +1,4 @@
-"""Quantities with units."""
+"""Counts, and quantities with units."""
 
 from __future__ import annotations
 
@@ -58,6 +58,13 @@ def quantity(name: str, value: object, kind: str, least: float) -> float:
     if number < least:
         raise ShardingError(f'{name} is only {number:g} {kind}; give its unit, as in "{example}".')
     return number
+
+
+def check_size(name: str, size: object, most: int = 1 << 24) -> None:
+    if not isinstance(size, numbers.Integral) or isinstance(size, bool):
+        raise TypeError(f"{name} must be an int, got {type(size).__name__}.")
+    if not 1 <= int(size) <= most:
+        raise ShardingError(f"{name} must be between 1 and {most}, got {size}.")
 
 
 def format_bytes(count: float) -> str:

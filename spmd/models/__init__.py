@@ -10,6 +10,7 @@ from spmd._core import DistTensorSpec, ShardingError
 from spmd._graph import Graph
 from spmd._modes.static import trace
 from spmd._text.names import unknown
+from spmd._text.units import check_size
 from spmd.models import _catalog, _gpt2
 from spmd.models._config import (
     MOST_LAYERS,
@@ -19,7 +20,6 @@ from spmd.models._config import (
     LayerConfig,
     MambaConfig,
     MLPConfig,
-    check_size,
 )
 from spmd.models._hybrid import Hybrid
 

@@ -10,15 +10,9 @@ from typing import Any
 
 from spmd._core import DistTensorSpec, ShardingError
 from spmd._text.names import unknown
+from spmd._text.units import check_size
 
 MOST_LAYERS = 4096
-
-
-def check_size(name: str, size: object, most: int = 1 << 24) -> None:
-    if not isinstance(size, numbers.Integral) or isinstance(size, bool):
-        raise TypeError(f"{name} must be an int, got {type(size).__name__}.")
-    if not 1 <= int(size) <= most:
-        raise ShardingError(f"{name} must be between 1 and {most}, got {size}.")
 
 
 @dataclass(slots=True)

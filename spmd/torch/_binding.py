@@ -15,8 +15,8 @@ from torch.utils import _pytree as pytree
 from spmd._core import ShardingError
 from spmd._plan.plan import Plan
 from spmd.torch import _example
-from spmd.torch._capture import capture, modes_of, state_of
-from spmd.torch._match import match_tensors
+from spmd.torch._capture import capture
+from spmd.torch._module import match_tensors, modes_of, state_of
 
 _ROUNDS = itertools.count()
 
@@ -31,8 +31,8 @@ def _example_arguments(plan: Plan, device: torch.device) -> Any:
     if plan.graph._example is None:
         raise ShardingError(
             "the plan does not say how to call the module: it is for a built-in or traced graph, "
-            "or "
-            "was stored with arguments that JSON cannot hold. Plan a graph from spmd.torch.capture."
+            "or was stored with arguments that JSON cannot hold. "
+            "Plan a graph from spmd.torch.capture."
         )
     return _example.decode(plan.graph._example, device)
 

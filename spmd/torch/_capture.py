@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 import operator
 import os
@@ -18,9 +17,11 @@ from torch.utils import _pytree as pytree
 
 from spmd._core import DistTensorSpec, ShardingError, Value, contains_spmd_rule, get_spmd_rule
 from spmd._graph import Graph
-from spmd._tree import child_path, leaves, positional_names, signature_of
+from spmd._tree import leaves, signature_of
 from spmd.torch import _example
 from spmd.torch._aten import aten, fallback_call, op_name, rule_call
+from spmd.torch._export import export
+from spmd.torch._module import modes_of, named_arguments, state_of
 
 _NO_DATA = DistTensorSpec([0], dtype="f32")  # For a result that an op leaves out.
 
@@ -37,74 +38,6 @@ class Origin:
     results: list[Any] = field(default_factory=list)  # Values, and constants that are returned.
     structure: Any = None
     updates: dict[str, Value] = field(default_factory=dict)  # Buffers' new values.
-
-
-def state_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    return {
-        **dict(module.named_parameters(remove_duplicate=False)),
-        **dict(module.named_buffers(remove_duplicate=False)),
-    }
-
-
-def modes_of(module: torch.nn.Module) -> list[bool]:
-    return [child.training for child in module.modules()]
-
-
-def named_arguments(
-    signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Each leaf of the arguments by its path, in the order that `torch.export` flattens them."""
-    named = {}
-    arguments = [*zip(positional_names(signature, args, kwargs), args, strict=True)]
-    for name, argument in (*arguments, *kwargs.items()):
-        for keys, leaf in pytree.tree_flatten_with_path(argument)[0]:
-            path = name
-            for key in keys:
-                path = child_path(path, next(iter(vars(key).values())))
-            named[path] = leaf
-    return named
-
-
-@functools.cache
-def _decompositions() -> dict[Any, Any]:
-    table = torch.export.default_decompositions()
-    return {op: function for op, function in table.items() if op.namespace == "aten"}
-
-
-def _detach_no_grad_results(root: torch.fx.GraphModule) -> None:
-    """Decomposition inlines `torch.no_grad` blocks, and would let gradients through them."""
-    wrapper = torch.ops.higher_order.wrap_with_set_grad_enabled
-    for owner in root.modules():
-        for node in getattr(getattr(owner, "graph", None), "nodes", ()):
-            if node.target is not wrapper or node.args[0]:
-                continue
-            block = getattr(owner, node.args[1].target)
-            end = block.graph.output_node()
-            for result in end.all_input_nodes:
-                with block.graph.inserting_before(end):
-                    detached = block.graph.call_function(aten.detach.default, (result,))
-                detached.meta = dict(result.meta)
-                end.replace_input_with(result, detached)
-            block.recompile()
-
-
-def _export(module: torch.nn.Module, args: Any, kwargs: Any) -> torch.export.ExportedProgram:
-    # Export would merge two arguments that are one tensor, as input_ids and labels often are.
-    args, kwargs = pytree.tree_map_only(torch.Tensor, lambda t: t.detach().clone(), (args, kwargs))
-    # An op with a rule stays whole. One without is split, if PyTorch can, into simpler ones.
-    table = {op: f for op, f in _decompositions().items() if not contains_spmd_rule(str(op))}
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)
-            program = torch.export.export(module, args, kwargs, strict=False)
-            _detach_no_grad_results(program.graph_module)
-            return program.run_decompositions(table)
-    except Exception as error:
-        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        hint = " Pass use_cache=False." if "Cache" in str(error) else ""
-        raise ShardingError(
-            f"torch.export cannot capture {type(module).__name__}: {cause}{hint}"
-        ) from error
 
 
 class _Importer:
@@ -273,4 +206,4 @@ def capture(
         raise TypeError(f"capture: kwargs must be a dict, got {type(kwargs).__name__}.")
     args, kwargs = tuple(args), dict(kwargs or {})
     importer = _Importer(module, args, kwargs)
-    return importer.run(_export(module, args, kwargs))
+    return importer.run(export(module, args, kwargs))

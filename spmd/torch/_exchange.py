@@ -12,7 +12,7 @@ import torch.distributed as dist
 from spmd import _core
 from spmd._core import DistTensorSpec, ProcessMesh
 from spmd._runtime.shards import Block
-from spmd.torch._arrays import TorchArrays
+from spmd._runtime.torch_arrays import TorchArrays
 
 _OPS = {
     "sum": dist.ReduceOp.SUM,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +9,8 @@ from typing import Any
 import torch
 from torch.autograd.graph import get_gradient_edge
 
-from spmd._runtime.execute import SEED_STRIDE, lower
+from spmd._runtime.execute import drawing, lower
+from spmd.torch._dropping import Dropping
 from spmd.torch._exchange import all_reduce, follow, together
 from spmd.torch._program import CONNECTED, NO_GRADIENT, Move, Pass, Program, Run, Segment
 
@@ -40,19 +40,12 @@ class _Entry(torch.autograd.Function):  # type: ignore[misc]
         return x.detach()
 
 
-def _address(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage().data_ptr())
-
-
 def _call(run: Run, inputs: Sequence[torch.Tensor], seed: int | None) -> list[torch.Tensor]:
     local = run.local
-    scope: Any = contextlib.nullcontext()
-    if seed is not None:
-        scope = local.xp.seeded(seed + SEED_STRIDE * local.shard._index)
     local.inputs = inputs
     program, received = lower(local), None
     try:
-        with scope:
+        with drawing(local, seed):
             for op, group in run.statistics:
                 received = _Statistic.apply(program.send(received), op, group)
             program.send(received)
@@ -69,16 +62,12 @@ class Execution:
     def __init__(
         self, program: Program, sources: Slots, seeds: torch.Generator, trains: bool
     ) -> None:
-        self._program, self._sources, self._generator, self._trains = (
-            program,
-            sources,
-            seeds,
-            trains,
-        )
+        self._program, self._sources = program, sources
+        self._generator, self._trains = seeds, trains
         self._anchor = torch.empty(0, requires_grad=True)
         self._seeds: dict[Run, int] = {}
         self._checkpoints: Slots = {}
-        self._emptied: dict[int, tuple[torch.Tensor, int]] = {}  # By slot, with their bytes.
+        self._dropping = Dropping(program.dropped)
         self._entries: dict[Segment, list[tuple[Any, ...]]] = defaultdict(list)
         self._exits: dict[Segment, list[tuple[int, Any]]] = defaultdict(list)
 
@@ -89,10 +78,8 @@ class Execution:
 
     def _run_pass(self, instructions: Pass, slots: Slots, is_replay: bool) -> None:
         is_first = self._trains and not is_replay
-        dropped = self._program.dropped if is_first else {}
+        drops = is_first and bool(self._program.dropped)
         checkpoints = self._program.checkpoints if is_first else ()
-        holders: dict[int, set[int]] = defaultdict(set)  # The slots that share each dropped one.
-        whole: Slots = {}
         with torch.set_grad_enabled(self._trains):
             for step, frees in zip(instructions.instructions, instructions.frees, strict=True):
                 if isinstance(step, Move):
@@ -101,44 +88,15 @@ class Execution:
                     results = self._run(step, slots, self._trains and step.is_replayed == is_replay)
                 slots.update(zip(step.writes, results, strict=True))
                 del results
-                if not dropped.keys().isdisjoint((*step.reads, *step.writes)):
-                    self._track(step, slots, holders, whole)
+                if drops:
+                    self._dropping.track(step.reads, step.writes, slots)
                 for slot in (*step.reads, *step.writes) if checkpoints else ():
                     if slot in checkpoints:
                         self._checkpoints[slot] = slots[slot].detach()
                 for slot in frees:
                     del slots[slot]
-                    if slot in dropped:
-                        self._release(dropped[slot], slot, holders, whole)
-
-    def _track(
-        self, step: Run | Move, slots: Slots, holders: dict[int, set[int]], whole: Slots
-    ) -> None:
-        """A gathered parameter stays if its memory is shared in a way that the plan lacks."""
-        dropped = self._program.dropped
-        for slot in step.writes:
-            if (
-                dropped.get(slot) == slot
-                and slots[slot].nbytes == slots[slot].untyped_storage().nbytes()
-            ):
-                whole[slot] = slots[slot]
-            if slot in dropped:
-                holders[dropped[slot]].add(slot)
-            for root in (dropped[read] for read in step.reads if read in dropped):
-                if (
-                    root in whole
-                    and dropped.get(slot) != root
-                    and _address(slots[slot]) == _address(whole[root])
-                ):
-                    del whole[root]
-
-    def _release(self, root: int, slot: int, holders: dict[int, set[int]], whole: Slots) -> None:
-        """Takes the memory from under what autograd has saved, until `_regather` gives it back."""
-        holders[root].remove(slot)
-        if not holders[root] and root in whole:
-            tensor = whole.pop(root)
-            self._emptied[root] = tensor, tensor.untyped_storage().nbytes()
-            tensor.untyped_storage().resize_(0)
+                    if drops:
+                        self._dropping.release(slot)
 
     def _run(self, run: Run, slots: Slots, records: bool) -> list[torch.Tensor]:
         if run.is_random and run not in self._seeds:
@@ -172,11 +130,9 @@ class Execution:
                 self._differentiate(step, slots)
             elif isinstance(step, Pass):
                 last = program.checkpoints
-                self._run_pass(
-                    step,
-                    {s: kept.pop(s) if last[s] is step else kept[s] for s in step.inputs},
-                    True,
-                )
+                inputs = {s: kept.pop(s) if last[s] is step else kept[s] for s in step.inputs}
+                self._run_pass(step, inputs, is_replay=True)
+                del inputs
             elif step.is_gather:
                 self._regather(step)
             else:
@@ -186,10 +142,7 @@ class Execution:
     def _regather(self, move: Move) -> None:
         gathered = _move(move, [self._sources[slot] for slot in move.reads])
         for slot, values in zip(move.writes, gathered, strict=True):
-            if slot in self._emptied:
-                tensor, size = self._emptied.pop(slot)
-                tensor.untyped_storage().resize_(size)
-                tensor.data.copy_(values)  # Through `.data`, autograd sees no change.
+            self._dropping.refill(slot, values)
 
     def _differentiate(self, segment: Segment, slots: Slots) -> None:
         exits = [(edge, slots.pop(slot)) for slot, edge in self._exits.pop(segment)]

@@ -12,7 +12,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from spmd._core import ShardingError
-from spmd._text.names import unknown
+from spmd._text.names import suggest
 
 _HEADS = {  # In order of preference, with the ending of their classes' names.
     "SEQ_TO_SEQ_CAUSAL_LM": "ForConditionalGeneration",
@@ -32,12 +32,8 @@ def make_config(fields: Mapping[str, Any]) -> Any:
                 f'the model type "{kind}" needs code from its repository, which spmd does not run. '
                 "Build the model yourself, and pass it to spmd.torch.capture."
             )
-        near = unknown("model type", kind, transformers.CONFIG_MAPPING)
-        raise (
-            near
-            if "Did you mean" in str(near)
-            else ShardingError(f'Transformers knows no model type "{kind}"; try a newer release.')
-        )
+        hint = suggest(kind, transformers.CONFIG_MAPPING) or "Try a newer release."
+        raise ShardingError(f'Transformers knows no model type "{kind:.200}". {hint}')
     try:
         return transformers.CONFIG_MAPPING[kind].from_dict(
             {k: v for k, v in fields.items() if k != "quantization_config"}
@@ -66,9 +62,8 @@ def make_model(config: Any, dtype: torch.dtype) -> Any:
     ]
     if not names:
         raise ShardingError(
-            f'the model type "{config.model_type}" has no head for text or image classes. Build '
-            f"the "
-            "model yourself, and pass it to spmd.torch.capture."
+            f'the model type "{config.model_type}" has no head for text or image classes. '
+            "Build the model yourself, and pass it to spmd.torch.capture."
         )
     try:
         return getattr(transformers, names[0])._from_config(config, dtype=dtype)

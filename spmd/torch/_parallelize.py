@@ -13,10 +13,10 @@ from spmd._core import DistTensorSpec, ShardingError, Value
 from spmd._plan.plan import Plan
 from spmd._runtime.shards import Block
 from spmd.torch._binding import bind
-from spmd.torch._capture import modes_of, named_arguments, state_of
 from spmd.torch._exchange import Groups, follow, route
 from spmd.torch._executor import Execution
-from spmd.torch._match import match_tensors
+from spmd.torch._mirror import mirror
+from spmd.torch._module import match_tensors, modes_of, named_arguments, state_of
 from spmd.torch._placements import in_mesh_order, spec_of_dtensor
 from spmd.torch._program import Program
 from spmd.torch._wrapper import Wrapper
@@ -30,23 +30,18 @@ class _Step(torch.autograd.Function):  # type: ignore[misc]
         ctx: Any, owner: ParallelModule, ids: list[int], records: bool, *tensors: Any
     ) -> Any:
         ctx.set_materialize_grads(False)
-        ctx.owner, ctx.ids, ctx.dtensors = (
-            owner,
-            ids,
-            [t if isinstance(t, DTensor) else None for t in tensors],
-        )
+        ctx.owner, ctx.ids = owner, ids
+        ctx.dtensors = [t if isinstance(t, DTensor) else None for t in tensors]
         with owner._on_device():
             sources = {i: owner._source(i, t) for i, t in zip(ids, tensors, strict=True)}
             sources |= owner._constants
             ctx.execution = Execution(owner._program, sources, owner._seeds, records)
             results = ctx.execution.forward(owner._wanted)
-            for (buffer, made), new in zip(
-                owner._updated, results[len(owner._outputs) :], strict=True
-            ):
+            updates = results[len(owner._outputs) :]
+            for (buffer, made), new in zip(owner._updated, updates, strict=True):
                 local = follow(route(owner._groups, made, owner._specs[buffer]), new)
-                tensors[ids.index(buffer)]._local_tensor.data.copy_(
-                    owner._wrappers[buffer](local)._local_tensor
-                )
+                stored = owner._wrappers[buffer](local)._local_tensor
+                tensors[ids.index(buffer)]._local_tensor.data.copy_(stored)
         return tuple(wrap(r) for wrap, r in zip(owner._outputs.values(), results, strict=False))
 
     @staticmethod
@@ -65,12 +60,8 @@ class _Step(torch.autograd.Function):  # type: ignore[misc]
         with owner._on_device():
             local = execution.backward(owner._localize(seed, owner._outputs[loss].spec._reduced))
             pairs = zip(ctx.ids, ctx.dtensors, strict=True)
-            return (
-                None,
-                None,
-                None,
-                *(owner._gradient(i, local[i], k) if i in local else None for i, k in pairs),
-            )
+            found = [owner._gradient(i, local[i], k) if i in local else None for i, k in pairs]
+        return None, None, None, *found
 
 
 class ParallelModule(torch.nn.Module):  # type: ignore[misc]
@@ -100,7 +91,7 @@ class ParallelModule(torch.nn.Module):  # type: ignore[misc]
             self._constants = {
                 i: self._localize(t, self._specs[i]) for i, t in graph._constants.items()
             }
-            self._mirror(module)
+            mirror(module, self, self._distribute)
         self._modes = modes_of(self)
         self._register_state_dict_hook(ParallelModule._unstride)
         self.register_load_state_dict_pre_hook(ParallelModule._restride)
@@ -108,30 +99,8 @@ class ParallelModule(torch.nn.Module):  # type: ignore[misc]
     def _on_device(self) -> Any:
         return contextlib.nullcontext() if self._device.type == "cpu" else self._device
 
-    def _mirror(self, module: torch.nn.Module) -> None:
-        stored: dict[int, Any] = {}
-        for path, source in module.named_modules(remove_duplicate=False):
-            holder: torch.nn.Module = self
-            if path:
-                parent, _, name = path.rpartition(".")
-                holder = torch.nn.Module()
-                self.get_submodule(parent).add_module(name, holder)
-            holder.training = source.training
-            for name, tensor in (*source._parameters.items(), *source._buffers.items()):
-                if tensor is None:
-                    continue
-                value = self._graph._sources["parameter"][f"{path}.{name}" if path else name].id
-                is_saved = name not in source._non_persistent_buffers_set
-                if tensor.is_meta and not is_saved:
-                    tensor = _recomputed(module, path, name)
-                if value not in stored:
-                    stored[value] = self._distribute(value, tensor)
-                if name in source._parameters:
-                    holder.register_parameter(name, stored[value])
-                else:
-                    holder.register_buffer(name, stored[value], is_saved)
-
-    def _distribute(self, value: int, tensor: torch.Tensor) -> Any:
+    def _distribute(self, name: str, tensor: torch.Tensor) -> Any:
+        value = self._graph._sources["parameter"][name].id
         spec = self._specs[value]
         if tensor.is_meta:  # Until a checkpoint is loaded, using it gives NaN.
             fill = torch.nan if tensor.is_floating_point() else 0
@@ -218,26 +187,6 @@ class ParallelModule(torch.nn.Module):  # type: ignore[misc]
         for key, value in self._saved(state, prefix):
             if list(state[key].shape) == self._specs[value].shape:
                 state[key] = self._wrappers[value](self._localize(state[key], self._specs[value]))
-
-
-def _recomputed(module: torch.nn.Module, path: str, name: str) -> torch.Tensor:
-    """A buffer that no checkpoint holds, such as rotary frequencies, from a meta-device model."""
-    owner = module.get_submodule(path)
-    ghosts = dict(owner._buffers)
-    if hasattr(module, "_init_weights"):  # Hugging Face's models can fill their own.
-        try:
-            for key, ghost in ghosts.items():
-                if ghost is not None:
-                    owner._buffers[key] = torch.full_like(ghost, -7, device="cpu")
-            module._init_weights(owner)
-            if not (owner._buffers[name] == -7).all():
-                return owner._buffers[name]
-        finally:
-            owner._buffers.update(ghosts)
-    raise ShardingError(
-        f'parallelize: the buffer "{path}.{name}" is on the meta device, and no checkpoint holds '
-        "it. Give it its values first."
-    )
 
 
 def parallelize(module: torch.nn.Module, plan: Plan, device_mesh: Any) -> torch.nn.Module:

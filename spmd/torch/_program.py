@@ -13,8 +13,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from spmd import _core
+from spmd._runtime import program
 from spmd._runtime.call import Call, Local
-from spmd.torch._arrays import TorchArrays
+from spmd._runtime.torch_arrays import TorchArrays
 from spmd.torch._exchange import Groups, Step, route
 
 NO_GRADIENT, CONNECTED = -1, -2
@@ -30,7 +31,7 @@ class Run:
     reads: list[int]
     writes: list[int]
     local: Local
-    statistics: list[tuple[str, Any]]  # Each all-reduce's reduction and group.
+    statistics: Sequence[tuple[str, Any]]  # Each all-reduce's reduction and group.
     is_random: bool
     is_replayed: bool = False
     segment: Segment | None = None
@@ -82,36 +83,35 @@ class Program:
     def __init__(
         self, plan: _core.Plan, calls: Sequence[Call], groups: Groups, wanted: Sequence[int]
     ) -> None:
-        def move(
-            is_gather: bool, source: int, target: int, before: Any, after: Any, bucket: Any
-        ) -> Move:
-            return Move([source], [target], [route(groups, before, after)], is_gather, bucket)
+        def move(step: program.Move, is_gather: bool) -> Move:
+            steps = route(groups, step.before, step.after)
+            return Move([step.source], [step.target], [steps], is_gather, step.bucket)
 
         runs: dict[int, Run] = {}
-        forward: list[Any] = []
-        for kind, *fields in plan.forward():
-            if kind == "move":
-                forward.append(move(True, *fields))
+        forward: list[Run | Move] = []
+        for step in program.forward(plan):
+            if isinstance(step, program.Move):
+                forward.append(move(step, is_gather=True))
                 continue
-            node, reads, writes, op = fields
-            local = Local(TorchArrays(), op, calls[node], groups.rank, ())
-            statistics = [(c.op, groups.along(c.axes)) for c in op._statistics]
-            runs[node] = Run(reads, writes, local, statistics, op._is_random)
-            forward.append(runs[node])
+            local = Local(TorchArrays(), step.op, calls[step.node], groups.rank, ())
+            statistics = [(c.op or "sum", groups.along(c.axes)) for c in step.op._statistics]
+            runs[step.node] = Run(step.reads, step.writes, local, statistics, step.op._is_random)
+            forward.append(runs[step.node])
 
         backward: list[Run | Move | Pass] = []
-        for kind, *fields in plan.backward():
-            if kind == "run":
-                run = runs[fields[0]]
-                run.input_gradients, run.output_gradients = fields[1:]
-                backward.append(run)
-            elif kind == "replay":
-                replayed = [forward[index] for index in fields[0]]
+        for back in program.backward(plan):
+            if isinstance(back, program.Move):
+                backward.append(move(back, is_gather=isinstance(back, program.Regather)))
+            elif isinstance(back, program.Replay):
+                replayed = [forward[index] for index in back.indices]
                 backward.append(Pass(replayed))
-                for run in (step for step in replayed if isinstance(step, Run)):
+                for run in (each for each in replayed if isinstance(each, Run)):
                     run.is_replayed = True
             else:
-                backward.append(move(kind == "regather", *fields))
+                run = runs[back.node]
+                run.input_gradients = back.input_gradients
+                run.output_gradients = back.output_gradients
+                backward.append(run)
 
         self.forward, self.backward = Pass(forward, wanted), _in_segments(backward)
         # The slots that are kept for a replay, and the last one that reads each.

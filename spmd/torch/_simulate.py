@@ -10,10 +10,10 @@ from spmd._core import ShardingError, Value
 from spmd._plan.plan import Plan
 from spmd._runtime import shards
 from spmd._runtime.execute import run_plan
+from spmd._runtime.torch_arrays import TorchArrays
 from spmd._tree import signature_of
-from spmd.torch._arrays import TorchArrays
-from spmd.torch._capture import capture, modes_of, named_arguments, state_of
-from spmd.torch._match import match_tensors
+from spmd.torch._capture import capture
+from spmd.torch._module import match_tensors, modes_of, named_arguments, state_of
 
 _XP = TorchArrays()
 
@@ -25,8 +25,8 @@ def _recaptured(plan: Plan, module: torch.nn.Module, args: Any, kwargs: Any) -> 
         return plan._on(graph)
     except ShardingError as error:
         raise ShardingError(
-            f"simulate: {error} Capture this module, in this mode and with these arguments, and "
-            f"plan again."
+            f"simulate: {error} Capture this module, in this mode and with these arguments, "
+            "and plan again."
         ) from None
 
 

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from spmd import _core
 from spmd._core import ShardingError
 from spmd._plan.plan import Plan
+from spmd._runtime import program
 
 _TOLERANCE = 2e-4
 
@@ -94,12 +95,9 @@ def loss_of(result: Any) -> Any:
 
 
 def _moves_even_shards(plan: Plan) -> bool:
-    moves = [
-        step
-        for step in (*plan._core.forward(), *plan._core.backward())
-        if step[0] in ("move", "regather")
-    ]
-    specs = [spec for move in moves for step in _core.steps(*move[3:5]) for spec in step[2:]]
+    steps = (*program.forward(plan._core), *program.backward(plan._core))
+    routes = [_core.steps(m.before, m.after) for m in steps if isinstance(m, program.Move)]
+    specs = [spec for route in routes for _, _, *ends in route for spec in ends]
     first, last = plan.mesh.process_ids[0], plan.mesh.process_ids[-1]
     return all(spec.local_shape(first) == spec.local_shape(last) for spec in specs)
 

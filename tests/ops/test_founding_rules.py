@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import spmd
-from spmd._modes import numpy_kernels as kernels
+from spmd.ops import _kernels as kernels
 
 MESHES = [spmd.make_mesh(a=4), spmd.make_mesh(a=2, b=3), spmd.make_mesh(a=2, b=2, c=2)]
 SIZES = [1, 2, 3, 5, 8]  # Even, uneven and empty shards on each mesh.

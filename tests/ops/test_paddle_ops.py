@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import spmd
-from spmd._modes import numpy_kernels as kernels
 from spmd.models._kernels import selective_scan
+from spmd.ops import _kernels as kernels
 
 RNG = np.random.default_rng(0)
 

@@ -33,7 +33,7 @@ CASES = {
     ),
     "mesh axes": ('spmd.make_mesh(**{f"a{i}": 1 for i in range(10**4)})', "16"),
     "ranks": ("spmd.make_mesh(a=2**20, b=2**20)", "16777216"),
-    "devices": ("spmd.optimize(spmd.trace(abs, x), 2**40)", "2^20"),
+    "devices": ("spmd.optimize(spmd.trace(abs, x), 2**40)", "1048576"),
     "nodes": ("spmd.trace(endless, x)", "at most 262144 nodes"),
     "layers": ('spmd.models.hybrid("-" * 10**7)', "4096"),
     "nested arguments": ("spmd.trace(abs, nested(x, 10**5))", "100 levels"),

@@ -127,7 +127,3 @@ def split(x: ndarray, sections: list[int] | int, axis: int) -> Any:
     rest = x.shape[axis] - sum(size for size in sections if size >= 0)
     ends = np.cumsum([rest if size < 0 else size for size in sections])
     return np.split(x, ends[:-1], axis)
-
-
-def slice_dim(x: ndarray, dim: int, start: int | None, end: int | None, step: int) -> Any:
-    return x[(slice(None),) * dim + (slice(start, end, step),)]

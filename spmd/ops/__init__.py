@@ -9,15 +9,15 @@ import builtins
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from spmd._core import DistTensorSpec, ShardingError, contains_spmd_rule
-from spmd._modes import numpy_kernels as kernels
-from spmd._modes.tensor import apply
-from spmd._rules.custom import KERNELS
 from spmd._runtime.call import Call
+from spmd._runtime.kernels import USER_KERNELS, UserKernels
+from spmd.ops import _kernels
+from spmd.ops._dispatch import apply
 
 __all__ = [
     "abs",
@@ -77,31 +77,37 @@ __all__ = [
     "where",
 ]
 
-Axes = int | Sequence[int] | None
+_Axes = int | Sequence[int] | None
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def _one(op: str, kernel: Callable[..., Any], /, *args: Any, **attrs: Any) -> Any:
     return apply(op, Call(kernel, args, attrs))[0]
 
 
-def _unary(op: str, kernel: Callable[..., Any]) -> Callable[[Any], Any]:
-    return lambda x: _one(op, kernel, x)
+def _named(name: str, function: _Function) -> _Function:
+    """Lets help, tracebacks and pickle find a function that was made by another."""
+    function.__name__ = function.__qualname__ = name
+    return function
+
+
+def _unary(name: str, kernel: Callable[..., Any], op: str = "") -> Callable[[Any], Any]:
+    return _named(name, lambda x: _one(op or name, kernel, x))
 
 
 def _binary(op: str, kernel: Callable[..., Any]) -> Callable[[Any, Any], Any]:
-    return lambda x, y: _one(op, kernel, x, y)
+    return _named(op, lambda x, y: _one(op, kernel, x, y))
 
 
 def _reduction(op: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
     def run(x: Any, axis: Any, keepdims: bool) -> Any:
-        return kernel(
-            x, tuple(np.atleast_1d(axis)) or None if axis is not None else None, keepdims=keepdims
-        )
+        axes = () if axis is None else tuple(np.atleast_1d(axis))
+        return kernel(x, axes or None, keepdims=keepdims)
 
-    def reduce(x: Any, axis: Axes = None, keepdims: bool = False) -> Any:
+    def reduce(x: Any, axis: _Axes = None, keepdims: bool = False) -> Any:
         return _one(op, run, x, axis, keepdims)
 
-    return reduce
+    return _named(op, reduce)
 
 
 def call(op: str, /, *args: Any, kernel: Callable[..., Any] | None = None, **attrs: Any) -> Any:
@@ -113,7 +119,8 @@ def call(op: str, /, *args: Any, kernel: Callable[..., Any] | None = None, **att
     def refuse(*_: Any, **__: Any) -> Any:
         raise ShardingError(f"{op} has no NumPy kernel; pass kernel= here or to register_rule.")
 
-    results = apply(op, Call(kernel or KERNELS.get(op, refuse), args, attrs))
+    kernel = kernel or USER_KERNELS.get(op, UserKernels()).whole or refuse
+    results = apply(op, Call(kernel, args, attrs))
     return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -132,21 +139,21 @@ less_than, less_equal = _binary("less_than", np.less), _binary("less_equal", np.
 greater_than = _binary("greater_than", np.greater)
 greater_equal = _binary("greater_equal", np.greater_equal)
 
-abs, negative = _unary("abs", np.abs), _unary("aten.neg", np.negative)
+abs, negative = _unary("abs", np.abs), _unary("negative", np.negative, "aten.neg")
 exp, log = _unary("exp", np.exp), _unary("log", np.log)
 sin, cos, tanh = _unary("sin", np.sin), _unary("cos", np.cos), _unary("tanh", np.tanh)
 square, sqrt = _unary("square", np.square), _unary("sqrt", np.sqrt)
 rsqrt = _unary("rsqrt", lambda x: 1 / np.sqrt(x))
 relu = _unary("relu", lambda x: np.maximum(x, 0))
-sigmoid = _unary("sigmoid", kernels.sigmoid)
-silu = _unary("silu", lambda x: x * kernels.sigmoid(x))
+sigmoid = _unary("sigmoid", _kernels.sigmoid)
+silu = _unary("silu", lambda x: x * _kernels.sigmoid(x))
 
 sum, mean = _reduction("sum", np.sum), _reduction("mean", np.mean)
 max, min = _reduction("max", np.max), _reduction("min", np.min)
 
 
 def gelu(x: Any, approximate: bool = False) -> Any:
-    return _one("gelu", kernels.gelu, x, approximate)
+    return _one("gelu", _kernels.gelu, x, approximate)
 
 
 def where(condition: Any, x: Any, y: Any) -> Any:
@@ -158,13 +165,13 @@ def cast(x: Any, dtype: Any) -> Any:
 
 
 def matmul(x: Any, y: Any, trans_x: bool = False, trans_y: bool = False) -> Any:
-    return _one("matmul", kernels.matmul, x, y, trans_x, trans_y)
+    return _one("matmul", _kernels.matmul, x, y, trans_x, trans_y)
 
 
 def linear(x: Any, weight: Any, bias: Any = None, transpose_weight: bool = True) -> Any:
     """`x @ weight.T + bias`. With `transpose_weight=False`, the weight is [in, out]."""
     if transpose_weight:
-        return _one("linear", kernels.linear, x, weight, bias)
+        return _one("linear", _kernels.linear, x, weight, bias)
     if bias is None:
         return matmul(x, weight)
     return _one("linear_v2", lambda x, weight, bias: x @ weight + bias, x, weight, bias)
@@ -176,12 +183,12 @@ def einsum(equation: str, *operands: Any) -> Any:
 
 def embedding(ids: Any, weight: Any, padding_idx: int = -1, sparse: bool = False) -> Any:
     """The rows of `weight` that `ids` name. As in Paddle, `padding_idx` gives zeros."""
-    return _one("embedding", kernels.embedding, ids, weight, padding_idx, sparse)
+    return _one("embedding", _kernels.embedding, ids, weight, padding_idx, sparse)
 
 
 def c_embedding(weight: Any, ids: Any, start_index: int = 0, vocab_size: int = -1) -> Any:
     """A lookup in a table that starts at row `start_index`. Other ids give zeros."""
-    return _one("c_embedding", kernels.c_embedding, weight, ids, start_index, vocab_size)
+    return _one("c_embedding", _kernels.c_embedding, weight, ids, start_index, vocab_size)
 
 
 def cross_entropy_with_softmax(
@@ -201,7 +208,7 @@ def cross_entropy_with_softmax(
         "axis": axis,
     }
     probabilities, loss = apply(
-        "cross_entropy_with_softmax", Call(kernels.cross_entropy_with_softmax, (x, label), attrs)
+        "cross_entropy_with_softmax", Call(_kernels.cross_entropy_with_softmax, (x, label), attrs)
     )
     return probabilities, loss
 
@@ -220,15 +227,15 @@ def cross_entropy(x: Any, label: Any, ignore_index: int = -100, reduction: str =
     if reduction not in reductions:
         raise ShardingError(f"cross_entropy: reduction is one of {reductions}, got {reduction!r}.")
     attrs = {"reduction": reductions.index(reduction), "ignore_index": ignore_index}
-    return _one("aten.cross_entropy_loss", kernels.cross_entropy, x, label, **attrs)
+    return _one("aten.cross_entropy_loss", _kernels.cross_entropy, x, label, **attrs)
 
 
 def softmax(x: Any, axis: int = -1) -> Any:
-    return _one("softmax", kernels.softmax, x, axis)
+    return _one("softmax", _kernels.softmax, x, axis)
 
 
 def log_softmax(x: Any, axis: int = -1) -> Any:
-    return _one("log_softmax", kernels.log_softmax, x, axis)
+    return _one("log_softmax", _kernels.log_softmax, x, axis)
 
 
 def _normalized_shape(x: Any, weight: Any) -> list[int]:
@@ -238,11 +245,11 @@ def _normalized_shape(x: Any, weight: Any) -> list[int]:
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
     """Normalises the dims that `weight` has, or else the last."""
     shape = _normalized_shape(x, weight)
-    return _one("aten.layer_norm", kernels.layer_norm, x, shape, weight, bias, eps)
+    return _one("aten.layer_norm", _kernels.layer_norm, x, shape, weight, bias, eps)
 
 
 def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6) -> Any:
-    return _one("aten.rms_norm", kernels.rms_norm, x, _normalized_shape(x, weight), weight, eps)
+    return _one("aten.rms_norm", _kernels.rms_norm, x, _normalized_shape(x, weight), weight, eps)
 
 
 def attention(
@@ -251,7 +258,7 @@ def attention(
     """For shapes [..., heads, positions, features]. Keys and values may have fewer heads."""
     is_grouped = builtins.min(getattr(a, "ndim", 0) for a in (q, k, v)) > 2 and q.shape[-3] != 1
     attrs = {"attn_mask": mask, "is_causal": is_causal, "scale": scale, "enable_gqa": is_grouped}
-    return _one("aten.scaled_dot_product_attention", kernels.attention, q, k, v, **attrs)
+    return _one("aten.scaled_dot_product_attention", _kernels.attention, q, k, v, **attrs)
 
 
 def reshape(x: Any, shape: Sequence[int]) -> Any:
@@ -268,7 +275,7 @@ def split(x: Any, sections: int | Sequence[int], axis: int = 0) -> list[Any]:
     """Into that many equal pieces, or into pieces of those lengths."""
     op = "split" if isinstance(sections, list | tuple) else "split_with_num"
     count = sections if op == "split" else operator.index(sections)  # type: ignore[arg-type]
-    return apply(op, Call(kernels.split, (x, count, axis), {}))
+    return apply(op, Call(_kernels.split, (x, count, axis), {}))
 
 
 def concat(xs: Sequence[Any], axis: int = 0) -> Any:
@@ -277,23 +284,3 @@ def concat(xs: Sequence[Any], axis: int = 0) -> Any:
 
 def stack(xs: Sequence[Any], axis: int = 0) -> Any:
     return _one("stack", np.stack, xs, axis)
-
-
-def _index(x: Any, keys: tuple[Any, ...]) -> Any:
-    named = len([key for key in keys if key is not None and key is not ...])
-    if named > x.ndim or len([key for key in keys if key is ...]) > 1:
-        raise IndexError(f"too many indices for a tensor of shape {x.shape}.")
-    dim, unnamed = 0, x.ndim - named
-    for key in keys:
-        if key is ...:
-            dim += unnamed
-        elif key is None:
-            x, dim = _one("unsqueeze", np.expand_dims, x, dim), dim + 1
-        elif isinstance(key, slice):
-            if key != slice(None):
-                step = 1 if key.step is None else key.step
-                x = _one("aten.slice", kernels.slice_dim, x, dim, key.start, key.stop, step)
-            dim += 1
-        else:
-            x = _one("aten.select", lambda x, dim, index: x.take(index, dim), x, dim, key)
-    return x

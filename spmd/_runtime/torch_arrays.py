@@ -1,3 +1,5 @@
+"""PyTorch's answer to `Arrays`. Only callers that hold a PyTorch tensor import it."""
+
 from __future__ import annotations
 
 import contextlib

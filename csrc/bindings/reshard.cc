@@ -1,0 +1,110 @@
+// Collectives, and the steps from one spec to another.
+#include "layout/reshard.h"
+
+#include "bindings/types.h"
+#include "layout/text.h"
+#include "rule/explain.h"
+
+namespace spmd::python {
+namespace {
+
+std::pair<Spec, Spec> ReadEnds(py::handle src, py::handle dst) {
+  const auto checked = [](py::handle value, const char* name) {
+    return InContext([] { return "reshard_steps"; }, [&] { return ToSpec(value, name).Checked(); });
+  };
+  const Spec from = checked(src, "src");
+  const Spec to = checked(As<PySpec>(dst) ? py::reinterpret_borrow<py::object>(dst)
+                                          : src.attr("_placed")(PyMesh{from.mesh}, dst),
+                          "dst");
+  if (from.mesh != to.mesh) {
+    Fail("reshard_steps: src is on mesh ", *from.mesh, " and dst on mesh ", *to.mesh,
+         "; both must be on the same mesh.");
+  }
+  const bool dtypes_agree = from.type.dtype == to.type.dtype ||
+                            from.type.dtype == DType::kUnknown || to.type.dtype == DType::kUnknown;
+  if (from.type.shape != to.type.shape || !dtypes_agree) {
+    Fail("reshard_steps: src is ", from.type, " and dst is ", to.type,
+         "; both must have the same shape and dtype.");
+  }
+  return {from, to};
+}
+
+py::list ReshardCollectives(const py::args& args, const py::kwargs& kwargs) {
+  const auto [src, dst] = Unpack("reshard_steps", {"src", "dst"}, 2, args, kwargs);
+  const auto [from, to] = ReadEnds(src, dst);
+  const Mesh* mesh = from.mesh.get();
+  std::vector<Collective> collectives;
+  for (const Step& step : ReshardSteps(from.type, from.layout, to.layout, *mesh)) {
+    AppendCollectives(
+        collectives, {&step, 1}, from.type, *mesh,
+        Cat("takes ", FormatLayout(step.from, mesh), " to ", FormatLayout(step.to, mesh)));
+  }
+  return ToList(collectives);
+}
+
+// All steps, local ones too, as (kind, axes, spec before, spec after).
+py::list Steps(py::handle src, py::handle dst) {
+  const auto [from, to] = ReadEnds(src, dst);
+  py::list steps;
+  for (const Step& step : ReshardSteps(from.type, from.layout, to.layout, *from.mesh)) {
+    steps.append(py::make_tuple(NameOf(step.kind), py::tuple(ToList(from.mesh->names(step.axes))),
+                                PySpec({from.type, step.from, from.mesh}),
+                                PySpec({from.type, step.to, from.mesh})));
+  }
+  return steps;
+}
+
+void BindCollective(py::module_& module) {
+  auto cls = PublicClass<Collective>(
+      module, "Collective",
+      "One collective: its kind, mesh axes, bytes sent per device and cause.");
+  cls.def_property_readonly("kind", [](const Collective& self) { return NameOf(self.kind); })
+      .def_property_readonly("axes",
+                             [](const Collective& self) { return py::tuple(ToList(self.axes)); })
+      .def_property_readonly(
+          "bytes",
+          [](const Collective& self) { return self.bytes ? py::cast(*self.bytes) : py::none(); })
+      .def_property_readonly(
+          "op",
+          [](const Collective& self) { return self.op ? py::cast(NameOf(*self.op)) : py::none(); })
+      .def_property_readonly(
+          "phase", [](const Collective& self) { return self.is_backward ? "backward" : "forward"; })
+      .def_property_readonly("node",
+                             [](const Collective& self) {
+                               return self.node.empty() ? py::none() : py::cast(self.node);
+                             })
+      .def_readonly("reason", &Collective::reason)
+      .def(py::pickle(
+          [](const Collective& self) {
+            return py::make_tuple(static_cast<int>(self.kind), ToList(self.axes),
+                                  self.bytes.value_or(-1),
+                                  self.op ? static_cast<int>(*self.op) : -1, self.node, self.reason,
+                                  self.is_backward);
+          },
+          [](const py::tuple& state) {
+            const int64_t bytes = ToInt(state[2], "bytes"), op = ToInt(state[3], "op");
+            return Collective{StepKind(std::clamp<int64_t>(ToInt(state[0], "kind"), 0,
+                                                           static_cast<int>(StepKind::kPermute))),
+                              ToTexts(state[1], "axes"),
+                              bytes < 0 ? std::nullopt : std::optional(bytes),
+                              op < 0 ? std::nullopt : std::optional(ReduceOp(op % 4)),
+                              state[4].cast<std::string>(),
+                              state[5].cast<std::string>(),
+                              state[6].cast<bool>()};
+          }))
+      .def("__repr__", [](const Collective& self) {
+        return Cat(FormatCollective(self), self.node.empty() ? "" : ", at ", self.node);
+      });
+  DefValueEquality(cls);
+}
+
+}  // namespace
+
+void BindReshard(py::module_& module) {
+  BindCollective(module);
+  module.def("reshard_steps", &ReshardCollectives,
+             "The cheapest list of collectives from the spec src to the spec, or layout, dst.");
+  module.def("steps", &Steps);
+}
+
+}  // namespace spmd::python

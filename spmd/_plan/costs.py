@@ -1,0 +1,54 @@
+"""What a plan costs on a cluster, by the core's cost model."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from spmd import _core
+from spmd._plan.cluster import Cluster
+
+_MEMORY_PARTS = ("parameters", "gradients", "optimizer", "activations", "buffers")
+
+
+class NodeCosts(NamedTuple):
+    compute: float  # Seconds, forward and backward.
+    communication: float
+    state: float  # Bytes, of the parameters that it is the first to use.
+    saved: float  # Bytes that it makes and that are still held when backward starts.
+
+
+class Estimate(NamedTuple):
+    time_parts: dict[str, float]
+    memory_parts: dict[str, int]
+    nodes: list[NodeCosts]
+
+    @property
+    def time(self) -> float:
+        return sum(self.time_parts.values())
+
+    @property
+    def memory(self) -> int:
+        return sum(self.memory_parts.values())
+
+
+class Alternative(NamedTuple):
+    """Another way to run a plan's graph. One that does not fit shows its least memory."""
+
+    name: str
+    time: float
+    memory: int
+    fits: bool
+
+
+def estimate(plan: _core.Plan, cluster: Cluster) -> Estimate:
+    compute, communication, memory, nodes = _core.estimate(plan, cluster._native())
+    return Estimate(
+        {"compute": compute, "communication": communication},
+        dict(zip(_MEMORY_PARTS, map(round, memory), strict=True)),
+        [NodeCosts(*fields) for fields in nodes],
+    )
+
+
+def measure(name: str, plan: _core.Plan, cluster: Cluster) -> Alternative:
+    costs = estimate(plan, cluster)
+    return Alternative(name, costs.time, costs.memory, costs.memory <= cluster.memory)

@@ -1,0 +1,38 @@
+"""The clusters that go by name. docs/planning.md gives the sources."""
+
+from __future__ import annotations
+
+from typing import Any
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "h100": {
+        "devices_per_node": 8,
+        "flops": {"f64": 67e12, "f32": 67e12, "bf16": 989e12, "f16": 989e12, "fp8": 1979e12},
+        "memory": 80e9,
+        "memory_bandwidth": 3.35e12,
+        "intra_node_latency": 4e-6,
+        "intra_node_bandwidth": 450e9,
+        "inter_node_latency": 8e-6,
+        "inter_node_bandwidth": 50e9,
+    },
+    "a100": {
+        "devices_per_node": 8,
+        "flops": {"f64": 19.5e12, "f32": 19.5e12, "bf16": 312e12, "f16": 312e12},
+        "memory": 80e9,
+        "memory_bandwidth": 2.039e12,
+        "intra_node_latency": 4e-6,
+        "intra_node_bandwidth": 300e9,
+        "inter_node_latency": 8e-6,
+        "inter_node_bandwidth": 25e9,
+    },
+    "cpu": {
+        "devices_per_node": 8,
+        "flops": {"f64": 314e9, "f32": 627e9},
+        "memory": 32e9,
+        "memory_bandwidth": 25.6e9,
+        "intra_node_latency": 50e-6,
+        "intra_node_bandwidth": 12.8e9,
+        "inter_node_latency": 100e-6,
+        "inter_node_bandwidth": 1.25e9,
+    },
+}
