@@ -3,7 +3,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from spmd import _core
 from spmd._core import DistTensorSpec, Value
@@ -76,6 +76,15 @@ class Graph:
             f"Graph({len(self.nodes)} nodes, {len(self.parameters)} parameters, "
             f"inputs {self.inputs}, outputs {self.outputs})"
         )
+
+    def __copy__(self) -> Graph:
+        return self  # A graph never changes.
+
+    def __deepcopy__(self, memo: object) -> Graph:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Graph cannot be pickled; pickle a plan, and read its graph.")
 
     @functools.cached_property
     def _entries(self) -> list[Entry]:

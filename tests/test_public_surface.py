@@ -13,10 +13,19 @@ from pathlib import Path
 import pytest
 
 import spmd
+from spmd import _core
 from spmd._cli.main import build_parser
+from spmd._graph import Node
+from spmd._plan.costs import Alternative
+from spmd._plan.plan import Specs
 
 MODULES = ("spmd", "spmd.ops", "spmd.nn", "spmd.models", "spmd.torch", "spmd.jax")
-MADE_BY_FUNCTIONS = ("DistTensor", "Graph", "Plan", "RuleReport")
+MADE_BY_FUNCTIONS = {"DistTensor", "Graph", "Plan", "RuleReport", "NoPlanFitsError", "Inference"}
+MADE_BY_FUNCTIONS |= {"Collective", "Layout", "OpCall", "Signature", "SpmdRule"}
+# Users read these, and never name their classes.
+RETURNED = (Alternative, Node, _core.Operand, _core.Shard, Specs)
+PADDLES_NAMES = {"_is_partial", "_partial_dims", "_set_partial_dims"}
+PADDLES_NAMES |= {"_clean_partial_dims", "_clean_partial_status"}
 STUBS = ast.parse(Path(spmd.__file__).with_name("_core.pyi").read_text())
 
 
@@ -48,16 +57,31 @@ def describe(value, *path):
     return "" if path[0] in ("Cluster", "Graph", "Plan") else stubbed(*path)
 
 
+def members_of(kind):
+    fields = (inspect.get_annotations(base) for base in kind.__mro__)
+    names = set(dir(kind)).union(*fields) - (
+        set(dir(list)) if issubclass(kind, list | tuple) else set()
+    )
+    return sorted(name for name in names if not name.startswith("_") or name in PADDLES_NAMES)
+
+
+def entries(path, value, is_constructed):
+    name = path.rpartition(".")[2]
+    yield f"{path}{describe(value, name)}"
+    if inspect.isclass(value) and value not in (spmd.ShardingError, spmd.UnknownOpError):
+        own = [m for m in members_of(value) if not hasattr(ValueError, m)]
+        for member in ["__init__"] * is_constructed + own:
+            yield f"{path}.{member}{describe(getattr(value, member, None), name, member)}"
+
+
 def surface():
     for module in map(importlib.import_module, MODULES):
         for name in sorted(module.__all__):
-            value = getattr(module, name)
-            yield f"{module.__name__}.{name}{describe(value, name)}"
-            if inspect.isclass(value) and not issubclass(value, Exception):
-                members = [m for m in dir(value) if not m.startswith("_")]
-                for member in ["__init__"] * (name not in MADE_BY_FUNCTIONS) + members:
-                    details = describe(getattr(value, member), name, member)
-                    yield f"{module.__name__}.{name}.{member}{details}"
+            yield from entries(
+                f"{module.__name__}.{name}", getattr(module, name), name not in MADE_BY_FUNCTIONS
+            )
+    for kind in RETURNED:
+        yield from entries(f"(returned).{kind.__name__}", kind, False)
     for command, parser in build_parser()._subparsers._group_actions[0].choices.items():
         yield " ".join(
             [

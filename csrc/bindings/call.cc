@@ -22,7 +22,7 @@ bool Call::AddTensorList(py::handle list, Arguments::Item& item) {
       item.type_name = Py_TYPE(element.ptr())->tp_name;
     }
     arguments_.tensors.push_back(type);
-    tensors_.push_back(element);
+    tensors_.push_back(py::reinterpret_borrow<py::object>(element));
     ++item.count;
   }
   return true;
@@ -37,7 +37,7 @@ void Call::Add(py::handle value, std::string_view keyword) {
     item.kind = Arguments::Kind::kTensor;
     item.count = 1;
     arguments_.tensors.push_back(type);
-    tensors_.push_back(value);
+    tensors_.push_back(py::reinterpret_borrow<py::object>(value));
   } else if (PyBool_Check(value.ptr())) {  // The commonest attr goes the short way.
     item.value.emplace<bool>(value.ptr() == Py_True);
   } else if (!IsListOrTuple(value) || !AddTensorList(value, item)) {
@@ -60,7 +60,11 @@ void Call::AddKeywords(const py::dict& keywords) {
 SpecCall::SpecCall() : Call(&TypeOfSpec) {}
 
 const PySpec& SpecCall::spec(const Operand& input) const {
-  return *As<PySpec>(tensor(input.source));
+  const PySpec& spec = *As<PySpec>(tensor(input.source));
+  if (spec.type != input.type) {
+    Fail("an input was changed from ", input.type, " to ", spec.type, " while its rule ran.");
+  }
+  return spec;
 }
 
 SmallVector<const Layout*, 4> SpecCall::Layouts(const Op& op) {

@@ -5,7 +5,8 @@
 
 namespace spmd::python {
 
-// Collects a Python call's arguments for the core. The Python objects must outlive it.
+// Collects a Python call's arguments for the core. It holds on to the tensors, since a rule in
+// Python, or another thread meanwhile, may empty the list that they came in.
 class Call {
  public:
   // Gives the type of an object that stands for a tensor, and null for any other.
@@ -26,7 +27,7 @@ class Call {
 
   TypeOf type_of_;
   Arguments arguments_;
-  SmallVector<py::handle, 8> tensors_;
+  SmallVector<py::object, 8> tensors_;
 };
 
 // A call whose tensors are DistTensorSpecs.
@@ -34,6 +35,7 @@ class SpecCall : public Call {
  public:
   SpecCall();
 
+  // Fails if the spec is no longer of the type that the rule saw.
   const PySpec& spec(const Operand& input) const;
   // Checks the inputs' specs, and returns their layouts.
   SmallVector<const Layout*, 4> Layouts(const Op& op);

@@ -86,10 +86,32 @@ void DefValueEquality(Class& cls) {
   cls.def("__hash__", [](py::handle self) { return py::hash(py::str(self)); });
 }
 
+// A class that gives an error where pybind11's own would end the process: on use before __init__,
+// and under pickle's oldest protocols. DefPickling makes it picklable.
+template <class T, class... Options>
+py::class_<T, Options...> PrivateClass(py::module_& module, const char* name,
+                                       const char* doc = "") {
+  py::class_<T, Options...> cls(module, name, doc);
+  cls.def("__reduce__", [name](py::handle) {
+    Fail<TypeError>("spmd's ", name, " cannot be pickled or copied.");
+  });
+  // pybind11 asks for memory here when it meets an object whose __init__ has not run.
+  py::detail::get_type_info(typeid(T))->operator_new = [](size_t) -> void* {
+    Fail<TypeError>("the object is used before its __init__ has run.");
+  };
+  return cls;
+}
+
+// `reduce(self)` gives the function that makes an equal object, and its arguments.
+template <class Class, class Reduce>
+void DefPickling(Class& cls, Reduce reduce) {
+  cls.attr("__reduce__") = py::cpp_function(reduce, py::name("__reduce__"), py::is_method(cls));
+}
+
 // A class that users see as `spmd.Name`.
 template <class T>
 py::class_<T> PublicClass(py::module_& module, const char* name, const char* doc) {
-  py::class_<T> cls(module, name, doc);
+  py::class_<T> cls = PrivateClass<T>(module, name, doc);
   cls.attr("__module__") = "spmd";
   return cls;
 }

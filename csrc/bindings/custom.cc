@@ -34,6 +34,24 @@ std::shared_ptr<py::object> Hold(py::handle function, std::string_view what) {
           }};
 }
 
+// Counts the rules that are running on this thread. Each takes far more stack than a Python call.
+class Nesting {
+ public:
+  Nesting() {
+    if (depth_ == kDeepest) {
+      py::set_error(PyExc_RecursionError,
+                    Cat("rules call each other over ", kDeepest, " levels deep.").c_str());
+      throw py::error_already_set();
+    }
+    ++depth_;
+  }
+  ~Nesting() { --depth_; }
+
+ private:
+  static constexpr int kDeepest = 16;
+  static inline thread_local int depth_ = 0;
+};
+
 void CheckDeclared(const OpCall& call, std::string_view name, bool is_input) {
   const int index = call.schema().Find(name);
   if (index >= 0 && call.schema().params[index].takes_tensors() == is_input) return;
@@ -148,7 +166,7 @@ void Def(py::class_<PyBuilder>& cls, const char* method, const char* const (&par
 }
 
 void BindBuilder(py::module_& module) {
-  py::class_<PyFactor>(module, "Factor");
+  PrivateClass<PyFactor>(module, "Factor");
   PublicClass<PySignature>(module, "Signature",
                            "What an op means. SignatureBuilder.build makes one.");
   auto cls =
@@ -219,7 +237,7 @@ void BindBuilder(py::module_& module) {
 }
 
 void BindOpCall(py::module_& module) {
-  py::class_<PyOperand>(module, "Operand")
+  PrivateClass<PyOperand>(module, "Operand")
       .def_property_readonly("shape",
                              [](const PyOperand& self) { return ToList(self.operand().shape()); })
       .def_property_readonly("ndim", [](const PyOperand& self) { return self.operand().rank(); })
@@ -281,6 +299,7 @@ void Register(const std::string& name, const py::list& params, bool takes_any_at
     }
   }
   const auto describe = [held = Hold(function, "a rule")](const OpCall& op) {
+    const Nesting nesting;
     const PyOpCall call = {std::make_shared<const OpCall>(op)};
     const py::object result = (*held)(call);
     const PySignature* built = As<PySignature>(result);

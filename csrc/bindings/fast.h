@@ -10,6 +10,8 @@ namespace spmd::python {
 struct FastArguments {
   std::span<PyObject* const> positional;
   std::span<PyObject* const> names, values;
+
+  py::tuple tuple() const;  // Of the positional ones.
 };
 using FastFunction = py::object (*)(PyObject* self, const FastArguments& arguments);
 
@@ -35,7 +37,7 @@ PyObject* FastEntry(PyObject* self, PyObject* const* args, Py_ssize_t count, PyO
   }
 }
 
-// Defines a method of a class, or a function of a module.
+// Defines a method of a class, or a function of a module, which pickle can then refer to by name.
 template <FastFunction kFunction>
 void DefFast(py::handle scope, const char* name, const char* doc) {
   static PyMethodDef method = {

@@ -87,11 +87,11 @@ py::dict Keywords(const Graph& graph, int id) {
 }  // namespace
 
 void BindGraph(py::module_& module) {
-  py::class_<PyValue>(module, "Value")
+  PrivateClass<PyValue>(module, "Value")
       .def_readonly("id", &PyValue::id)
       .def_property_readonly("spec", [](const PyValue& self) { return Unplaced(self.type); });
 
-  py::class_<Graph, std::shared_ptr<Graph>>(module, "Graph")
+  PrivateClass<Graph, std::shared_ptr<Graph>>(module, "Graph")
       .def(py::init<>())
       .def("add_source",
            [](Graph& self, const std::string& name, py::handle spec, std::string_view kind,

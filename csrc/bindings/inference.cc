@@ -88,7 +88,8 @@ py::dict LocalAttrs(const PyInference& self, const py::args& args, const py::kwa
   const Shard shard(self.sharded, rank);
   py::dict attrs;
   for (const Binding& binding : op.sig.bindings) {
-    attrs[PlaceOf(op.call, binding.param)] = FromAttr(binding.value(shard));
+    attrs[PlaceOf(op.call, binding.param)] =
+        FromAttr(InContext([&] { return op.call.name(); }, [&] { return binding.value(shard); }));
   }
   return attrs;
 }

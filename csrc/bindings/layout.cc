@@ -44,7 +44,8 @@ void BindLayout(py::module_& module) {
   auto layout = PublicClass<PyLayout>(module, "Layout",
                                       "How a tensor lies on a mesh, such as [dp, _]{sum:tp}.");
   const auto text = [](const PyLayout& self) { return FormatLayout(self.layout, self.mesh.get()); };
-  layout.def("__repr__", text).def("__reduce__", [text](const PyLayout& self) {
+  layout.def("__repr__", text);
+  DefPickling(layout, [text](const PyLayout& self) {
     return py::make_tuple(
         py::module_::import("operator").attr("methodcaller")("_layout", text(self)),
         py::make_tuple(PyMesh{self.mesh}));

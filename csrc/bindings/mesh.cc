@@ -96,12 +96,6 @@ ProcessMesh([[0, 1, 2, 3], [4, 5, 6, 7]], dim_names=["dp", "tp"]))");
                              [](const PyMesh& self) { return ToList(self.mesh->ranks()); })
       .def("__str__", [](const PyMesh& self) { return Cat(*self.mesh); })
       .def("__repr__", [](const PyMesh& self) { return Cat("ProcessMesh", *self.mesh); })
-      .def("__reduce__",
-           [](const PyMesh& self) {
-             return py::make_tuple(
-                 py::type::of<PyMesh>(),
-                 py::make_tuple(NestedRanks(*self.mesh), ToList(self.mesh->names())));
-           })
       .def("_layout",
            [](const PyMesh& self, py::handle layout) {
              return PyLayout{self.mesh, ToLayout(layout, *self.mesh)};
@@ -110,6 +104,10 @@ ProcessMesh([[0, 1, 2, 3], [4, 5, 6, 7]], dim_names=["dp", "tp"]))");
         return ToList(self.mesh->Group(rank, ToAxes(axes, *self.mesh)));
       });
   DefValueEquality(mesh);
+  DefPickling(mesh, [](const PyMesh& self) {
+    return py::make_tuple(py::type::of<PyMesh>(),
+                          py::make_tuple(NestedRanks(*self.mesh), ToList(self.mesh->names())));
+  });
   DefMethod(
       mesh, "spec", "text",
       [](const PyMesh& self, py::handle text) {

@@ -47,6 +47,10 @@ py::object Infer(PyObject* object, const FastArguments& args) {
   return result;
 }
 
+py::object RestoreRule(PyObject*, const FastArguments& arguments) {
+  return py::cast(PyRule(ToText(arguments.tuple()[0], "an op's name")));
+}
+
 std::string_view OpName(std::string_view function, const py::args& args, const py::kwargs& kwargs) {
   return ToText(Unpack(function, {"name"}, 1, args, kwargs)[0], "an op's name");
 }
@@ -77,6 +81,10 @@ void BindPaddleRules(py::module_& module) {
                              })
       .def("__repr__",
            [](PyRule& self) { return Cat("SpmdRule(", Quote(self.rule()->name), ")"); });
+  DefFast<RestoreRule>(module, "restore_rule", "");
+  DefPickling(cls, [module](PyRule& self) {
+    return py::make_tuple(module.attr("restore_rule"), py::make_tuple(self.rule()->name));
+  });
   DefFast<Infer<false>>(cls, "infer_forward",
                         R"(The layouts that the inputs need and the outputs get, from the inputs'.
 

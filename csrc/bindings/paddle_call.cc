@@ -6,11 +6,13 @@
 namespace spmd::python {
 namespace {
 
-using Handles = SmallVector<py::handle, 8>;
+using Objects = SmallVector<py::object, 8>;
 
-void AppendItems(Handles& out, py::handle list) {
+py::object Held(py::handle value) { return py::reinterpret_borrow<py::object>(value); }
+
+void AppendItems(Objects& out, py::handle list) {
   for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(list.ptr()); ++i) {
-    out.push_back(PySequence_Fast_GET_ITEM(list.ptr(), i));
+    out.push_back(Held(PySequence_Fast_GET_ITEM(list.ptr(), i)));
   }
 }
 
@@ -29,8 +31,8 @@ class PaddleCall : public SpecCall {
  public:
   PaddleCall(const Rule& rule, bool is_backward, const FastArguments& args)
       : schema_(rule.overloads[0].schema) {
-    Handles& given = positional_;
-    given.append(args.positional);
+    Objects& given = positional_;
+    for (PyObject* value : args.positional) given.push_back(Held(value));
     py::handle attrs;
     if (!given.empty() && PyDict_Check(given.back().ptr())) {
       attrs = given.back();
@@ -45,14 +47,14 @@ class PaddleCall : public SpecCall {
       const bool is_flat = PySequence_Fast_GET_SIZE(inputs.ptr()) == 0 ||
                            !IsListOrTuple(PySequence_Fast_GET_ITEM(inputs.ptr(), 0));
       if (is_variadic && is_flat) {
-        positional_.push_back(inputs);
+        positional_.push_back(Held(inputs));
       } else {
         AppendItems(positional_, inputs);
       }
     } else if (is_backward) {
       TakeOutputs();
     }
-    for (int i = 0; i < positional_.size(); ++i) Add(IsAbsent(i) ? Py_None : positional_[i]);
+    for (int i = 0; i < positional_.size(); ++i) Add(IsAbsent(i) ? Py_None : positional_[i].ptr());
     if (attrs) AddKeywords(py::reinterpret_borrow<py::dict>(attrs));
     for (size_t i = 0; i < args.names.size(); ++i) AddKeyword(args.names[i], args.values[i]);
   }
@@ -61,8 +63,8 @@ class PaddleCall : public SpecCall {
     for (const Operand& input : op.call.inputs()) {
       JoinMesh(op, spec(input), [&] { return op.call.NameOf(input); });
     }
-    Handles flat;
-    for (py::handle output : outputs_) {
+    Objects flat;
+    for (const py::object& output : outputs_) {
       IsListOrTuple(output) ? AppendItems(flat, output) : flat.push_back(output);
     }
     if (flat.size() != op.sig.outputs.size()) {
@@ -146,7 +148,7 @@ class PaddleCall : public SpecCall {
   }
 
   const Schema& schema_;
-  Handles positional_, outputs_;
+  Objects positional_, outputs_;
   SmallVector<int, 2> absent_outputs_;
 };
 

@@ -107,7 +107,7 @@ std::vector<Pin> ToPins(const py::list& items, const Mesh& mesh) {
 }
 
 void BindPlan(py::module_& module) {
-  py::class_<ScheduledPlan>(module, "Plan")
+  PrivateClass<ScheduledPlan>(module, "Plan")
       .def("spec",
            [](const ScheduledPlan& self, size_t value) {
              if (value >= self.plan.layouts.size()) Fail("the plan has no value ", value, ".");

@@ -76,8 +76,8 @@ Outcome Run(const Request& request, double seconds, py::handle is_cancelled, Pro
 }  // namespace
 
 void BindPlanner(py::module_& module) {
-  py::class_<Cluster>(module, "Cluster").def(py::init(&ToCluster));
-  py::class_<Request>(module, "Request")
+  PrivateClass<Cluster>(module, "Cluster").def(py::init(&ToCluster));
+  PrivateClass<Request>(module, "Request")
       .def(py::init(&ToRequest))
       .def("rule_out",
            [](Request& self, int value, py::handle layout) {

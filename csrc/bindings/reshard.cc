@@ -1,7 +1,7 @@
 // Collectives, and the steps from one spec to another.
 #include "layout/reshard.h"
 
-#include "bindings/types.h"
+#include "bindings/fast.h"
 #include "layout/text.h"
 #include "rule/explain.h"
 
@@ -54,6 +54,23 @@ py::list Steps(py::handle src, py::handle dst) {
   return steps;
 }
 
+py::tuple SaveCollective(const Collective& self) {
+  return py::make_tuple(static_cast<int>(self.kind), ToList(self.axes), self.bytes.value_or(-1),
+                        self.op ? NameOf(*self.op) : "", self.node, self.reason, self.is_backward);
+}
+
+py::object RestoreCollective(PyObject*, const FastArguments& arguments) {
+  const py::tuple state = arguments.tuple();
+  const int kind = std::clamp(state[0].cast<int>(), 0, static_cast<int>(StepKind::kPermute));
+  Collective collective = {StepKind(kind), ToTexts(state[1], "axes")};
+  if (const int64_t bytes = ToInt(state[2], "bytes"); bytes >= 0) collective.bytes = bytes;
+  if (const auto op = state[3].cast<std::string>(); !op.empty()) collective.op = ParseReduceOp(op);
+  collective.node = state[4].cast<std::string>();
+  collective.reason = state[5].cast<std::string>();
+  collective.is_backward = state[6].cast<bool>();
+  return py::cast(collective);
+}
+
 void BindCollective(py::module_& module) {
   auto cls = PublicClass<Collective>(
       module, "Collective",
@@ -74,28 +91,14 @@ void BindCollective(py::module_& module) {
                                return self.node.empty() ? py::none() : py::cast(self.node);
                              })
       .def_readonly("reason", &Collective::reason)
-      .def(py::pickle(
-          [](const Collective& self) {
-            return py::make_tuple(static_cast<int>(self.kind), ToList(self.axes),
-                                  self.bytes.value_or(-1),
-                                  self.op ? static_cast<int>(*self.op) : -1, self.node, self.reason,
-                                  self.is_backward);
-          },
-          [](const py::tuple& state) {
-            const int64_t bytes = ToInt(state[2], "bytes"), op = ToInt(state[3], "op");
-            return Collective{StepKind(std::clamp<int64_t>(ToInt(state[0], "kind"), 0,
-                                                           static_cast<int>(StepKind::kPermute))),
-                              ToTexts(state[1], "axes"),
-                              bytes < 0 ? std::nullopt : std::optional(bytes),
-                              op < 0 ? std::nullopt : std::optional(ReduceOp(op % 4)),
-                              state[4].cast<std::string>(),
-                              state[5].cast<std::string>(),
-                              state[6].cast<bool>()};
-          }))
       .def("__repr__", [](const Collective& self) {
         return Cat(FormatCollective(self), self.node.empty() ? "" : ", at ", self.node);
       });
   DefValueEquality(cls);
+  DefFast<RestoreCollective>(module, "restore_collective", "");
+  DefPickling(cls, [module](const Collective& self) {
+    return py::make_tuple(module.attr("restore_collective"), SaveCollective(self));
+  });
 }
 
 }  // namespace

@@ -40,7 +40,7 @@ py::tuple DimsOf(const Shard& shard, py::handle name) {
 }  // namespace
 
 void BindShard(py::module_& module) {
-  py::class_<Shard> cls(module, "Shard", "One rank's part of an op. Factors go by name.");
+  auto cls = PrivateClass<Shard>(module, "Shard", "One rank's part of an op. Factors go by name.");
   DefMethod(cls, "is_cut", "factor", [](const Shard& self, py::handle name) {
     return std::ranges::any_of(Named(self, name),
                                [&](Factor factor) { return self.is_cut(factor); });

@@ -80,7 +80,7 @@ Budget Interruptible(double seconds, py::handle is_cancelled) {
 }
 
 void BindSolver(py::module_& module) {
-  py::class_<Problem>(module, "Problem")
+  PrivateClass<Problem>(module, "Problem")
       .def(py::init(&ToProblem))
       .def_readonly("limit", &Problem::limit)
       .def("tables", &Tables)

@@ -1,5 +1,5 @@
 // TensorDistAttr and DistTensorSpec. Setters check only the value itself; see PyDistAttr.
-#include "bindings/types.h"
+#include "bindings/fast.h"
 #include "layout/geometry.h"
 #include "layout/text.h"
 
@@ -140,7 +140,8 @@ py::tuple SaveAttr(const PyDistAttr& attr) {
                         ToList(attr.layout.partial), NameOf(attr.layout.op));
 }
 
-PyDistAttr RestoreAttr(const py::tuple& state) {
+py::object RestoreAttr(PyObject*, const FastArguments& arguments) {
+  const py::tuple state = arguments.tuple();
   PyDistAttr attr;
   SetMesh(attr, state[0]);
   attr.layout.rank = state[1].cast<int>();
@@ -149,7 +150,7 @@ PyDistAttr RestoreAttr(const py::tuple& state) {
     attr.layout.cuts.push_back({cut[0].cast<int>(), cut[1].cast<int>(), cut[2].cast<int64_t>()});
   }
   attr.layout.SetPartial(ToMeshDims(state[3]), ParseReduceOp(state[4].cast<std::string>()));
-  return attr;
+  return py::cast(attr);
 }
 
 const PyDistAttr& ToAttr(py::handle value, std::string_view what) {
@@ -166,12 +167,14 @@ void BindDistAttr(py::module_& module) {
        return other.is_none() ? PyDistAttr() : ToAttr(other, "other");
      }))
       .def("_set_partial_dims", &SetPartialDims)
-      .def("__repr__",
-           [](const PyDistAttr& self) {
-             return Cat("TensorDistAttr(", FormatLayout(self.layout, self.mesh.get()),
-                        self.mesh ? Cat(" on mesh ", *self.mesh) : " with no mesh", ")");
-           })
-      .def(py::pickle(&SaveAttr, &RestoreAttr));
+      .def("__repr__", [](const PyDistAttr& self) {
+        return Cat("TensorDistAttr(", FormatLayout(self.layout, self.mesh.get()),
+                   self.mesh ? Cat(" on mesh ", *self.mesh) : " with no mesh", ")");
+      });
+  DefFast<RestoreAttr>(module, "restore_attr", "");
+  DefPickling(cls, [module](const PyDistAttr& self) {
+    return py::make_tuple(module.attr("restore_attr"), SaveAttr(self));
+  });
   DefAttrViews(cls, [](PyDistAttr& self) -> PyDistAttr& { return self; });
   DefMethod(cls, "_clean_partial_dims", "dims", [](PyDistAttr& self, py::handle dims) {
     self.layout.SetPartial(self.layout.partial - ToMeshDims(dims), self.layout.op);
@@ -255,15 +258,14 @@ Made by mesh.spec("f32[8@dp, 16]"), DistTensorSpec(shape, dist_attr) or DistTens
                              [](const PySpec& self) { return CutsToPython(self.Checked().layout); })
       .def("_runs", &Runs)
       .def("_placed", &Place)
-      .def("__repr__",
-           [](const PySpec& self) {
-             return FormatSpec(self.type, self.attr.layout, self.attr.mesh.get());
-           })
-      .def("__reduce__", [](const PySpec& self) {
-        return py::make_tuple(py::type::of<PySpec>(),
-                              py::make_tuple(ToList(self.type.shape), PyDistAttr(self.attr),
-                                             FromDType(self.type.dtype)));
+      .def("__repr__", [](const PySpec& self) {
+        return FormatSpec(self.type, self.attr.layout, self.attr.mesh.get());
       });
+  DefPickling(cls, [](const PySpec& self) {
+    return py::make_tuple(
+        py::type::of<PySpec>(),
+        py::make_tuple(ToList(self.type.shape), PyDistAttr(self.attr), FromDType(self.type.dtype)));
+  });
   DefAttrViews(cls, [](PySpec& self) -> PyDistAttr& { return self.attr; });
   DefMethod(
       cls, "local_shape", "rank",

@@ -9,10 +9,11 @@ Registry& DefaultRegistry() {
   static Registry& registry = *[] {
     auto* rules = new Registry;
     for (const auto add :
-         {AddAttentionRules, AddConvolutionRules, AddCreationRules, AddCrossEntropyRules,
-          AddEinsumRules, AddEmbeddingRules, AddGatherRules, AddMatmulRules, AddNormRules,
-          AddPointwiseRules, AddPoolingRules, AddReductionRules, AddReplicatedRules,
-          AddReshapeRules, AddScanRules, AddScatterRules, AddSliceRules, AddTileRules}) {
+         {AddAttentionRules, AddConvolutionRules, AddCreationRules,  AddCrossEntropyRules,
+          AddEinsumRules,    AddEmbeddingRules,   AddGatherRules,    AddMatmulRules,
+          AddNormRules,      AddPadRules,         AddPointwiseRules, AddPoolingRules,
+          AddReductionRules, AddReplicatedRules,  AddReshapeRules,   AddScanRules,
+          AddScatterRules,   AddSliceRules,       AddSplitRules,     AddTileRules}) {
       add(*rules);
     }
     return rules;

@@ -64,6 +64,7 @@ void AddEmbeddingRules(Registry& rules);
 void AddGatherRules(Registry& rules);
 void AddMatmulRules(Registry& rules);
 void AddNormRules(Registry& rules);
+void AddPadRules(Registry& rules);
 void AddPointwiseRules(Registry& rules);
 void AddPoolingRules(Registry& rules);
 void AddReductionRules(Registry& rules);
@@ -72,6 +73,7 @@ void AddReshapeRules(Registry& rules);
 void AddScanRules(Registry& rules);
 void AddScatterRules(Registry& rules);
 void AddSliceRules(Registry& rules);
+void AddSplitRules(Registry& rules);
 void AddTileRules(Registry& rules);
 
 }  // namespace spmd

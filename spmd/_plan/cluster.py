@@ -12,7 +12,7 @@ from spmd._core import ShardingError
 from spmd._plan.presets import PRESETS
 from spmd._text import files
 from spmd._text.names import unknown
-from spmd._text.units import check_size, quantity
+from spmd._text.units import check_size, quantity, readable
 
 _FORMAT_VERSION = 1
 _DTYPES = {
@@ -37,6 +37,7 @@ _QUANTITIES = {
     "inter_node_latency": ("seconds", 0),
     "inter_node_bandwidth": ("bytes a second", 1e5),
 }
+_RATE = ("FLOP/s", 1e6)
 
 
 def _word(name: str, value: object) -> str:
@@ -109,7 +110,7 @@ class Cluster:
                 raise unknown("dtype with a FLOP rate named", key, dict.fromkeys(_DTYPES.values()))
             if dtype in rates:
                 raise ShardingError(f"flops gives two rates for {dtype}.")
-            rates[dtype] = quantity(f"flops.{key}", rate, "FLOP/s", 1e6)
+            rates[dtype] = quantity(f"flops.{key}", rate, *_RATE)
         return rates
 
     @classmethod
@@ -159,9 +160,15 @@ class Cluster:
             )
         return cls(**fields)
 
+    def _to_fields(self) -> dict[str, Any]:
+        """The arguments that make an equal cluster."""
+        fields = dataclasses.asdict(self)
+        fields["flops"] = {dtype: readable(rate, *_RATE) for dtype, rate in self.flops.items()}
+        return fields | {name: readable(fields[name], *kind) for name, kind in _QUANTITIES.items()}
+
     def replace(self, **changes: Any) -> Cluster:
         """A copy with other settings, checked as any cluster is."""
-        return dataclasses.replace(self, **changes)
+        return type(self)(**self._to_fields() | changes)
 
     def _rate(self, dtype: str) -> float:
         own = self.flops.get(_DTYPES.get(dtype, ""), min(self.flops.values()))

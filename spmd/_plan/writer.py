@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import math
 from collections import defaultdict
@@ -75,7 +74,7 @@ def to_text(plan: Plan) -> str:
         "model": graph._name,
         "mesh": dict(zip(mesh.dim_names, mesh.shape, strict=True)),
         "ranks": None if mesh.process_ids == list(range(mesh.size)) else mesh.process_ids,
-        "cluster": dataclasses.asdict(plan.cluster),
+        "cluster": plan.cluster._to_fields(),
         "training": plan.training,
         "bound": plan._bound,
         "pins": plan.pins,

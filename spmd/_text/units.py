@@ -60,6 +60,12 @@ def quantity(name: str, value: object, kind: str, least: float) -> float:
     return number
 
 
+def readable(number: float, kind: str, least: float) -> float | str:
+    """What `quantity` reads as this number. One under `least` needs its unit."""
+    unit = next(name for name, size in _UNITS[kind][1].items() if size == 1)
+    return number if number >= least else f"{number!r} {unit}"
+
+
 def check_size(name: str, size: object, most: int = 1 << 24) -> None:
     if not isinstance(size, numbers.Integral) or isinstance(size, bool):
         raise TypeError(f"{name} must be an int, got {type(size).__name__}.")

@@ -211,3 +211,15 @@ def test_ctrl_c_interrupts_it(mesh):
 def test_bad_requests_are_refused(change, error, message):
     with pytest.raises(error, match=message):
         spmd.optimize(**{"graph": LLAMA, "mesh": MESH, **change})
+
+
+def test_cuts_of_sorted_rows_and_of_their_experts_do_not_add_up():
+    mesh = spmd.make_mesh(a=2, b=4)
+    x, y, ends = map(mesh.spec, ("bf16[65536, 4096]", "bf16[8, 4096, 4096]", "i32[8]"))
+    graph = spmd.trace(lambda x, y, ends: spmd.ops.call("aten._grouped_mm", x, y, ends), x, y, ends)
+
+    def speedup(rows, experts):
+        plan = spmd.propagate(graph, mesh, {"x": (rows, None), "y": (experts, None, None)})
+        return 2 * 65536 * 4096**2 / plan.cluster.flops["bf16"] / plan.time_parts["compute"]
+
+    assert [speedup("a", None), speedup(None, "b"), speedup("a", "b")] == pytest.approx([2, 4, 4])

@@ -49,7 +49,8 @@ def check_inference(result):
     assert all(MESH.spec(str(spec)) == spec for spec in result.inputs + result.outputs)
     assert all(c.bytes is None or c.bytes >= 0 for c in result.collectives)
     assert result._name in str(result)
-    result.local_attrs(5)
+    with contextlib.suppress(spmd.ShardingError):  # An offset needs a known size.
+        result.local_attrs(5)
 
 
 def check_plan(plan):
