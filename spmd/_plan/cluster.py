@@ -111,7 +111,7 @@ class Cluster:
             if dtype in rates:
                 raise ShardingError(f"flops gives two rates for {dtype}.")
             rates[dtype] = quantity(f"flops.{key}", rate, *_RATE)
-        return rates
+        return {dtype: rates[dtype] for dtype in _DTYPES.values() if dtype in rates}
 
     @classmethod
     def load(cls, source: files.Pathlike) -> Cluster:
@@ -139,12 +139,7 @@ class Cluster:
     @classmethod
     def _from_fields(cls, given: Mapping[str, Any]) -> Cluster:
         fields = dict(given)
-        version = fields.pop("version", _FORMAT_VERSION)
-        if version != _FORMAT_VERSION:
-            raise ShardingError(
-                f"it has format version {version!r}, and this spmd reads version "
-                f"{_FORMAT_VERSION}; upgrade spmd."
-            )
+        files.check_version(fields.pop("version", _FORMAT_VERSION), _FORMAT_VERSION)
         if "base" in fields:
             base = _word("base", fields.pop("base"))
             if base not in PRESETS:

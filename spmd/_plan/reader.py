@@ -128,9 +128,25 @@ class _Builder:
         self.operands.append((_field(entry, "takes", list), _field(entry, "makes", list, layouts)))
 
 
+def _upgraded(data: dict[str, Any]) -> dict[str, Any]:
+    """The same plan in the current format."""
+    if data["version"] == 1:  # It has these as objects, whose order not all JSON tools keep.
+        data |= {key: [*map(list, _field(data, key, dict).items())] for key in ("mesh", "outputs")}
+    return data
+
+
+def _pairs(data: dict[str, Any], key: str) -> dict[str, Any]:
+    pairs = {}
+    for pair in _field(data, key, list):
+        if not isinstance(pair, list) or len(pair) != 2 or _checked(key, pair[0], str) in pairs:
+            raise ShardingError(f'"{key}" must give each name once, with its value: {pair!r:.60}.')
+        pairs[pair[0]] = pair[1]
+    return pairs
+
+
 def _build(data: dict[str, Any]) -> tuple[Any, ...]:
     _check_keys(data, _HEADER)
-    mesh = make_mesh(**_field(data, "mesh", dict))
+    mesh = make_mesh(**_pairs(data, "mesh"))
     if ranks := _field(data, "ranks", list, None):
         mesh = ProcessMesh(np.reshape(ranks, mesh.shape).tolist(), mesh.dim_names)
     builder = _Builder(mesh)
@@ -144,9 +160,9 @@ def _build(data: dict[str, Any]) -> tuple[Any, ...]:
 
     graph = builder.graph
     graph._name, graph._example = _field(data, "model", str), data.get("example")
-    for name, tensor in _field(data, "outputs", dict).items():
+    for name, tensor in _pairs(data, "outputs").items():
         value = builder.value(tensor)
-        graph._outputs[graph._core.add_output(_checked("outputs", name, str), value)] = value
+        graph._outputs[graph._core.add_output(name, value)] = value
     builder.training.recomputed.extend(_field(data, "recomputed", list))
     training = builder.training if _field(data, "training", bool) else None
     core = _core.restore(graph._core, mesh, builder.layouts, builder.operands, training)
@@ -167,15 +183,8 @@ def from_text(path: files.Pathlike, text: str) -> tuple[Any, ...]:
         raise ShardingError(
             f"{path} is not a plan file; `spmd plan --out` and plan.save write those."
         )
-    version = data.get("version")
-    if type(version) is int and version > VERSION:
-        raise ShardingError(
-            f"{path} has the newer format version {version}, and this spmd reads up to {VERSION}; "
-            "upgrade spmd."
-        )
     try:
-        if type(version) is not int or version < 1:
-            raise ShardingError(f"its format version cannot be {version!r:.60}.")
-        return _build(data)
+        files.check_version(data.get("version"), VERSION)
+        return _build(_upgraded(data))
     except (ValueError, TypeError, OverflowError) as error:
-        raise ShardingError(f"{path} is not a valid plan: {error}") from None
+        raise ShardingError(f"cannot read the plan {path}: {error}") from None

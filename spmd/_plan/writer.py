@@ -14,7 +14,7 @@ from spmd._runtime import program
 if TYPE_CHECKING:
     from spmd._plan.plan import Plan
 
-FORMAT, VERSION = "spmd-plan", 1
+FORMAT, VERSION = "spmd-plan", 2
 
 
 def _argument(value: Any, names: list[str]) -> Any:
@@ -72,15 +72,15 @@ def to_text(plan: Plan) -> str:
         "format": FORMAT,
         "version": VERSION,
         "model": graph._name,
-        "mesh": dict(zip(mesh.dim_names, mesh.shape, strict=True)),
+        "mesh": list(zip(mesh.dim_names, mesh.shape, strict=True)),
         "ranks": None if mesh.process_ids == list(range(mesh.size)) else mesh.process_ids,
         "cluster": plan.cluster._to_fields(),
         "training": plan.training,
         "bound": plan._bound,
-        "pins": plan.pins,
+        "pins": dict(sorted(plan.pins.items())),
         "recomputed": plan.recomputed,
         "example": graph._example,
-        "outputs": {name: names[value.id] for name, value in graph._outputs.items()},
+        "outputs": [(name, names[value.id]) for name, value in graph._outputs.items()],
     }
     lines = [f"  {json.dumps(key)}: {json.dumps(value)}," for key, value in header.items()]
     body = ",\n".join(f"    {json.dumps(entry)}" for entry in _entries(plan))

@@ -66,6 +66,16 @@ def parse_json(path: Pathlike, text: str) -> Any:
     raise ShardingError(f"cannot read {path}: {cause}.")
 
 
+def check_version(version: object, newest: int) -> None:
+    if type(version) is not int or version < 1:
+        raise ShardingError(f"its format version must be a whole number, got {version!r:.60}.")
+    if version > newest:
+        raise ShardingError(
+            f"it has the newer format version {version}, and this spmd reads up to {newest}; "
+            "upgrade spmd."
+        )
+
+
 def check_writable(path: Pathlike) -> None:
     """Lets a command fail before it does its work, or writes any other file."""
     target = _path(path)

@@ -7,6 +7,7 @@ import re
 import pytest
 
 import spmd
+from spmd._plan.writer import VERSION
 from support.shared import ROOT
 
 MESH = spmd.make_mesh(dp=2, tp=2)
@@ -45,14 +46,27 @@ def test_plans_pickle_and_copy():
     assert pickle.loads(pickle.dumps(PLAN.collectives)) == PLAN.collectives
 
 
-def test_a_file_of_format_version_1_opens_whole():
-    stored = ROOT / "tests/files/plan-v1.json"
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+def test_a_file_of_each_format_version_opens_whole(version):
+    stored = ROOT / f"tests/files/plan-v{version}.json"
 
     plan = spmd.load_plan(stored)
 
+    assert json.loads(stored.read_text())["version"] == version
     assert str(plan["model.layers.0.mlp.down_proj.weight"]) == "f32[16@dp, 32@tp]"
     assert plan.recomputed == ["model.layers.0"] and plan.training
-    assert json.loads(plan._text) == json.loads(stored.read_text())
+    assert plan._text == (ROOT / f"tests/files/plan-v{VERSION}.json").read_text()
+
+
+def test_the_order_of_a_files_keys_means_nothing(path):
+    graph = spmd.trace(lambda x: {"z": x @ x, "a": -x}, MESH.spec("f32[8, 8]"))
+    plan = spmd.propagate(graph, spmd.make_mesh(tp=4, dp=2), {"x": "[tp, dp]", "a": "[_, _]"})
+
+    path.write_text(json.dumps(json.loads(plan._text), sort_keys=True))
+
+    loaded = spmd.load_plan(path)
+    assert loaded == plan and loaded.mesh.dim_names == ["tp", "dp"]
+    assert loaded.outputs.keys() == ["z", "a"]
 
 
 def test_one_more_pin_changes_few_lines():
@@ -79,7 +93,8 @@ def test_a_byte_order_mark_and_crlf_change_nothing(path):
         (lambda text: '{"model_type": "llama"}', "not a plan file"),
         (lambda text: "devices_per_node = 8\n", "not JSON"),
         (lambda text: "[" * 100_000, "nested too deeply"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "newer format version 2"),
+        (lambda text: re.sub(r'"version": \d+', '"version": 99', text), "newer format version 99"),
+        (lambda text: text.replace('["tp", 2]', '["dp", 2]'), "each name once"),
         (lambda text: text.replace('"trains"', '"trians"'), 'Did you mean "trains"'),
         (lambda text: text.replace('"op": "silu"', '"op": "os.system"'), "register its rule first"),
         (

@@ -114,12 +114,12 @@ def _mutate_in_place(rng, data):
 
 
 @functools.cache
-def _stored_plan():
-    return (ROOT / "tests/files/plan-v1.json").read_text()
+def _stored_plans():
+    return [path.read_text() for path in sorted((ROOT / "tests/files").glob("plan-*.json"))]
 
 
 def plan_file(rng):
-    data = json.loads(_stored_plan())
+    data = json.loads(rng.choice(_stored_plans()))
     for _ in range(rng.choice([1, 1, 2, 3])):
         _mutate_in_place(rng, data)
     text = json.dumps(data)

@@ -5,6 +5,7 @@ import functools
 import itertools
 import random
 import traceback
+import warnings
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, distribute_ten
 import spmd
 from spmd._runtime.shards import Block
 from spmd.torch._verify import Traffic, compare_step
-from support import architectures, memory
+from support import architectures, memory, random_modules
 from support.layouts import random_layout, random_pins
 
 BATCH = {"input_ids": "[dp, _]"}
@@ -77,7 +78,7 @@ def prepare(name, kind, shape, is_even=False):
     return copy.deepcopy(model), spmd.torch.parallelize(model, plan, device_mesh), plan, inputs
 
 
-def optimized(graph, mesh, tightness):
+def optimized(graph, mesh, tightness, pins=None):
     """Free links make the planner cut even a tiny model."""
     links = {
         f"{place}_node_{kind}": v
@@ -85,9 +86,11 @@ def optimized(graph, mesh, tightness):
         for kind, v in (("latency", 0), ("bandwidth", 1e11))
     }
     cluster = spmd.Cluster.load("cpu").replace(**links)
+    if tightness == "fastest":
+        return spmd.optimize(graph, mesh, cluster, pins=pins)
     with pytest.raises(spmd.NoPlanFitsError) as refusal:
-        spmd.optimize(graph, mesh, cluster, memory="1 B")
-    return refusal.value.plan if tightness == "leanest" else spmd.optimize(graph, mesh, cluster)
+        spmd.optimize(graph, mesh, cluster, memory="1 B", pins=pins)
+    return refusal.value.plan
 
 
 def whole_state(model):
@@ -108,6 +111,26 @@ def trains_like_one_process(name, kind, shape, _):
             optimizer.step()
             optimizer.zero_grad()
     torch.testing.assert_close(whole_state(parallel), reference.state_dict(), rtol=1e-3, atol=1e-4)
+
+
+def a_random_module_has_the_gradients_of_one_process(seed, _):
+    rng = random.Random(seed)
+    (model, inputs), (mesh, device_mesh) = random_modules.build(rng), meshes(2, 2)
+    graph = spmd.torch.capture(model, (), inputs)
+    pins, open_plan = random_pins(rng, graph, mesh, 0.3), spmd.propagate(graph, mesh)
+    for node in rng.sample(graph.nodes[:-1], 2):
+        [name, *_] = node.outputs
+        partial = "sum" if open_plan[name].dtype == "f64" else None
+        pins[name] = random_layout(rng, mesh, open_plan[name].shape, partial, strided=True)
+    plans = [spmd.propagate(graph, mesh, pins, training=True)]
+    plans += [optimized(graph, mesh, "leanest"), optimized(graph, mesh, "fastest", pins)]
+
+    for plan in plans:
+        with warnings.catch_warnings():  # A pin may be one that DTensor cannot express.
+            warnings.simplefilter("ignore")
+            parallel = spmd.torch.parallelize(model, plan, device_mesh)
+        comparison = compare_step(copy.deepcopy(model), parallel, plan, inputs)
+        assert comparison.values_agree, (comparison, plan.pins)
 
 
 def sends_what_the_plan_says(name, kind, _):
@@ -255,9 +278,8 @@ def shards_are_those_of_dtensor(_):
 
 CHECKS = {}
 for name in ROW_PARALLEL:
-    kinds = ["data", "tensor", "sequence", "vocabulary", "fsdp", "random", "fastest", "leanest"] + [
-        "expert"
-    ] * (name == "mixtral")
+    kinds = ["data", "tensor", "sequence", "vocabulary", "fsdp", "random", "fastest", "leanest"]
+    kinds += ["expert"] if name == "mixtral" else []
     for kind, shape in itertools.product(kinds, [(2, 2), (1, 4)]):
         if shape == (2, 2) or kind not in ("data", "fsdp", "fastest"):
             CHECKS[f"{name}-{kind}-{shape[0]}x{shape[1]}"] = functools.partial(
@@ -271,6 +293,10 @@ for name in ("gpt2", "llama"):
     CHECKS[f"checkpoint-{name}"] = functools.partial(a_checkpoint_loads_under_another_plan, name)
 for name, shape in (("llama", (4, 128)), ("gpt2", (4, 32))):
     CHECKS[f"memory-{name}"] = functools.partial(predicted_memory_is_within_15_percent, name, shape)
+for seed in range(4):
+    CHECKS[f"random-{seed}"] = functools.partial(
+        a_random_module_has_the_gradients_of_one_process, seed
+    )
 for check in (
     a_stored_plan_recomputes_dropout_as_it_was_drawn,
     gradients_stop_where_they_do_in_one_process,
