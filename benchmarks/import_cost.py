@@ -4,22 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from timing import Row, compared, run_python
+from timing import Row, compared, run_script
 
 _SCRIPT = """
 import time
 start = time.perf_counter()
 import {}
 seconds = time.perf_counter() - start
-peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM"))
-print([seconds, int(peak.split()[1]) / 1e3])
+print([seconds, peak_mb()])
 """
 
 
 def measure() -> Iterator[Row]:
-    runs = [
-        [run_python("-c", _SCRIPT.format(name)) for name in ("numpy", "spmd")] for _ in range(15)
-    ]
+    runs = [[run_script(_SCRIPT.format(name)) for name in ("numpy", "spmd")] for _ in range(15)]
     (theirs, their_size), (ours, our_size) = (min(own) for own in zip(*runs, strict=True))
     yield compared("Import", "NumPy", theirs, ours)._replace(ratio=f"{ours / theirs:.2f}x its time")
     yield Row(

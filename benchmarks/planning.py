@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from timing import Row, run_python
+from timing import Row, run_script
 
 _CASES = [
     ("llama3-8b", 16, {"dp": 8, "tp": 8}, "80GB"),
@@ -22,14 +22,13 @@ graph, start = spmd.models.load(name, batch), time.perf_counter()
 mesh = mesh if isinstance(mesh, int) else spmd.make_mesh(**mesh)
 plan = spmd.optimize(graph, mesh, memory=memory)
 seconds = time.perf_counter() - start
-peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM"))
-print([seconds, int(peak.split()[1]) / 1e3, plan.gap])
+print([seconds, peak_mb(), plan.gap])
 """
 
 
 def measure() -> Iterator[Row]:
     for case in _CASES:
-        seconds, size, gap = run_python("-c", _SCRIPT.format(case))
+        seconds, size, gap = run_script(_SCRIPT.format(case))
         name, batch, mesh, memory = case
         shape = f"{mesh} devices" if isinstance(mesh, int) else "x".join(map(str, mesh.values()))
         yield Row(

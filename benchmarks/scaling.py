@@ -5,17 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import spmd
-from timing import Row, compared, run_python, seconds_per_call
+from timing import Row, compared, run_script, seconds_per_call
 
-_SIZE = """
-def size():
-    peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM"))
-    return int(peak.split()[1]) / 1e3
-"""
 _LAYERS = """
 import time, spmd
 from spmd.models._catalog import HYBRIDS
-layers, before = {}, size()
+layers, before = {}, peak_mb()
 graph = spmd.models.hybrid("*-" * layers, HYBRIDS["llama3-8b"][1], 16, 8192)
 mesh = spmd.make_mesh(dp=8, tp=8)
 def best(work):
@@ -23,7 +18,7 @@ def best(work):
     return min(b - a for a, b in zip(starts, starts[1:]))
 propagating = best(lambda: spmd.propagate(graph, mesh, training=True))
 planning = best(lambda: spmd.optimize(graph, mesh, memory=layers * 1e9))
-print([propagating, planning, size() - before])
+print([propagating, planning, peak_mb() - before])
 """
 _CALLS = """
 import spmd
@@ -33,7 +28,7 @@ for n in range(1, 10_000_001):
     x = mesh.spec(f"f32[{2 * n}@({n},a), 16]")
     rule.infer_forward(x, y), spmd.infer("matmul", x, y)
     if n in (100_000, 10_000_000):
-        sizes.append(size())
+        sizes.append(peak_mb())
 print(sizes)
 """
 
@@ -52,7 +47,7 @@ def measure() -> Iterator[Row]:
         times.append(min(seconds_per_call([call] * 5000) for _ in range(9)))
     yield _grown("A rule call on 131,072 ranks", "8 ranks", *times)
 
-    few, many = (run_python("-c", _SIZE + _LAYERS.format(layers)) for layers in (32, 320))
+    few, many = (run_script(_LAYERS.format(layers)) for layers in (32, 320))
     yield _grown("Propagating 320 layers", "32 layers", few[0], many[0])
     yield _grown("Planning 320 layers", "32 layers", few[1], many[1])
     yield Row(
@@ -61,7 +56,7 @@ def measure() -> Iterator[Row]:
         f"{many[2]:.0f} MB",
         f"{many[2] / few[2]:.1f}x as much",
     )
-    early, late = run_python("-c", _SIZE + _CALLS)
+    early, late = run_script(_CALLS)
     yield Row(
         "Memory after 10 million distinct calls",
         f"100,000 calls, {early:.0f} MB",

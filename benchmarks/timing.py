@@ -13,6 +13,11 @@ from typing import Any, NamedTuple
 
 SHARED = Path(os.environ.get("SPMD_SHARED") or Path(__file__).resolve().parents[2] / "shared")
 Calls = Sequence[tuple[Callable[..., Any], tuple[Any, ...]]]
+_PEAK_MB = """
+def peak_mb():
+    line = next(line for line in open("/proc/self/status") if line.startswith("VmHWM"))
+    return int(line.split()[1]) * 1024 / 1e6
+"""
 
 
 class Row(NamedTuple):
@@ -36,6 +41,11 @@ def run_python(*args: object) -> Any:
         [sys.executable, *map(str, args)], capture_output=True, text=True, check=True
     )
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def run_script(script: str) -> Any:
+    """The same for a script, which may call `peak_mb()` for the most memory that it has held."""
+    return run_python("-c", _PEAK_MB + script)
 
 
 def compared(work: str, peer: str, theirs: float, ours: float) -> Row:

@@ -1,16 +1,12 @@
 """Fuzz targets. Each takes a source of randomness, and says whether its input was accepted.
 
-Any input must give a result that holds together, or one of our errors. The tests draw from a seed.
-To let coverage guide the draws, install atheris and run
-
-    PYTHONPATH=tests python tests/support/fuzz.py TARGET [libFuzzer's flags]
+Any input must give a result that holds together, or one of our errors. The tests draw from a seed,
+and guided_fuzz.py lets coverage guide the draws.
 """
 
 import contextlib
 import functools
 import json
-import random
-import sys
 
 import spmd
 from spmd._plan.plan import _parse
@@ -213,29 +209,3 @@ def planned_call(rng):
 
 
 TARGETS = {f.__name__: f for f in (spec_text, rule_text, plan_file, rule_call, planned_call)}
-
-
-class Draws(random.Random):
-    """Draws that a fuzzer's bytes decide. Past their end, each is 0."""
-
-    def __new__(cls, data):
-        return super().__new__(cls)
-
-    def __init__(self, data):
-        self.data, self.at = data, 0
-
-    def getrandbits(self, bits):
-        start, self.at = self.at, self.at + (bits + 7) // 8
-        return int.from_bytes(self.data[start : self.at], "little") % (1 << bits)
-
-    def random(self):
-        return self.getrandbits(8) / 256
-
-
-if __name__ == "__main__":
-    import atheris
-
-    target = TARGETS[sys.argv.pop(1)]
-    atheris.instrument_all()
-    atheris.Setup(sys.argv, lambda data: target(Draws(data)) and None)
-    atheris.Fuzz()
