@@ -22,9 +22,9 @@ class SmallVector {
   SmallVector() {}
   SmallVector(std::initializer_list<T> items) { append(items); }
   SmallVector(int count, const T& value) { resize(count, value); }
-  template <std::input_iterator It>
+  template <std::forward_iterator It>
   SmallVector(It first, It last) {
-    for (; first != last; ++first) emplace_back(*first);
+    Append(first, last);
   }
   SmallVector(const SmallVector& other) { Copy(other); }
   SmallVector(SmallVector&& other) noexcept { Steal(other); }
@@ -67,7 +67,7 @@ class SmallVector {
   T& emplace_back(Args&&... args) {
     if (size_ == capacity_) [[unlikely]] {
       T value(std::forward<Args>(args)...);  // An argument may live in the old buffer.
-      Grow();
+      Grow(size_ + 1);
       return *new (data_ + size_++) T(std::move(value));
     }
     T* added = new (data_ + size_) T(std::forward<Args>(args)...);
@@ -79,7 +79,7 @@ class SmallVector {
   void pop_back() { data_[--size_].~T(); }
   template <class Range>
   void append(const Range& items) {
-    for (const auto& item : items) emplace_back(item);
+    Append(std::begin(items), std::end(items));
   }
   void insert(int index, T value) {
     emplace_back(std::move(value));
@@ -89,9 +89,12 @@ class SmallVector {
     for (int i = index + 1; i < size_; ++i) data_[i - 1] = std::move(data_[i]);
     pop_back();
   }
-  void resize(int count, const T& value = T()) {
+  void resize(int count, const T value = T()) {
     while (size_ > count) pop_back();
-    while (size_ < count) emplace_back(value);
+    if (count > capacity_) [[unlikely]]
+      Grow(count);
+    std::uninitialized_fill(end(), data_ + count, value);
+    size_ = count;
   }
   void clear() {
     std::destroy(begin(), end());
@@ -110,8 +113,17 @@ class SmallVector {
   T* inline_data() { return reinterpret_cast<T*>(inline_); }
   bool on_heap() const { return capacity_ > N; }
 
-  [[gnu::noinline]] void Grow() {
-    const int size = size_, capacity = capacity_ * 2;
+  // The items must not be its own.
+  template <class It>
+  void Append(It first, It last) {
+    const int size = size_ + static_cast<int>(std::distance(first, last));
+    if (size > capacity_) [[unlikely]]
+      Grow(size);
+    for (T* next = end(); first != last; ++first) new (next++) T(*first);
+    size_ = size;
+  }
+  [[gnu::noinline]] void Grow(int least) {
+    const int size = size_, capacity = std::max(capacity_ * 2, least);
     T* grown = std::allocator<T>().allocate(capacity);
     std::uninitialized_move(begin(), end(), grown);
     Release();
@@ -146,7 +158,8 @@ class SmallVector {
       Copy(other);
       other.size_ = 0;
     } else {
-      for (T& item : other) new (data_ + size_++) T(std::move(item));
+      std::uninitialized_move(other.begin(), other.end(), data_);
+      size_ = other.size_;
       other.clear();
     }
   }

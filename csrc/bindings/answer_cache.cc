@@ -18,7 +18,7 @@ void CallKey::Add(const PySpec& spec) {
           static_cast<int64_t>(spec.type.dtype) << 32 | static_cast<int64_t>(layout.op) << 40 |
           static_cast<int64_t>(layout.partial.bits()) << 44);
   AddWord(reinterpret_cast<intptr_t>(spec.attr.mesh.get()));
-  for (int64_t size : spec.type.shape) AddWord(size);
+  words_.append(spec.type.shape);
   for (const Cut& cut : layout.cuts) {
     AddWord(cut.dim << 8 | cut.axis);
     AddWord(cut.blocks);

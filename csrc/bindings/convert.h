@@ -86,12 +86,17 @@ void DefValueEquality(Class& cls) {
   cls.def("__hash__", [](py::handle self) { return py::hash(py::str(self)); });
 }
 
+// The Python type of each bound class.
+template <class T>
+inline PyTypeObject* type_object = nullptr;
+
 // A class that gives an error where pybind11's own would end the process: on use before __init__,
 // and under pickle's oldest protocols. DefPickling makes it picklable.
 template <class T, class... Options>
 py::class_<T, Options...> PrivateClass(py::module_& module, const char* name,
                                        const char* doc = "") {
   py::class_<T, Options...> cls(module, name, doc);
+  type_object<T> = reinterpret_cast<PyTypeObject*>(cls.ptr());
   cls.def("__reduce__", [name](py::handle) {
     Fail<TypeError>("spmd's ", name, " cannot be pickled or copied.");
   });

@@ -289,14 +289,15 @@ void Register(const std::string& name, const py::list& params, bool takes_any_at
            " cannot name a parameter; use letters, digits and underscores.");
     }
     if (schema.Find(param_name) >= 0) Fail(name, " declares ", Quote(param_name), " twice.");
-    Param& param =
-        schema.params.emplace_back(Schema::Parse(Cat(ToText(fields[1], "a type"), " x")).params[0]);
+    Param param = Schema::Parse(Cat(ToText(fields[1], "a type"), " x")).params[0];
     param.names = {param_name};
-    if (fields[2].cast<bool>()) continue;
-    param.default_value = AsAttr(fields[3]);
-    if (!param.default_value) {
-      FailType(Cat(name, ": the default of ", param_name), DescribeType(param), fields[3]);
+    if (!fields[2].cast<bool>()) {
+      param.default_value = AsAttr(fields[3]);
+      if (!param.default_value) {
+        FailType(Cat(name, ": the default of ", param_name), DescribeType(param), fields[3]);
+      }
     }
+    schema.Add(std::move(param));
   }
   const auto describe = [held = Hold(function, "a rule")](const OpCall& op) {
     const Nesting nesting;

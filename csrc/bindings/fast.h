@@ -81,9 +81,8 @@ class Instances {
   }
 
   static PyTypeObject* Prepare() {
-    auto* type = reinterpret_cast<PyTypeObject*>(py::type::of<T>().ptr());
-    usual_release_ = std::exchange(type->tp_dealloc, &Release);
-    return type;
+    usual_release_ = std::exchange(type_object<T>->tp_dealloc, &Release);
+    return type_object<T>;
   }
 
   static void Release(PyObject* object) {

@@ -39,17 +39,11 @@ struct PySpec {
   friend bool operator==(const PySpec&, const PySpec&) = default;
 };
 
-template <class T>
-PyTypeObject* TypeObject() {
-  static PyTypeObject* const type = reinterpret_cast<PyTypeObject*>(py::type::of<T>().ptr());
-  return type;
-}
-
 // The C++ object inside `value`, or null if that is of another type or a subclass. `cast` would
 // look the type up in two hash tables, for each argument of each call.
 template <class T>
 T* AsExactly(py::handle value) {
-  if (Py_TYPE(value.ptr()) != TypeObject<T>()) return nullptr;
+  if (Py_TYPE(value.ptr()) != type_object<T>) return nullptr;
   return static_cast<T*>(
       reinterpret_cast<py::detail::instance*>(value.ptr())->simple_value_holder[0]);
 }
@@ -58,9 +52,9 @@ T* AsExactly(py::handle value) {
 template <class T>
 T* As(py::handle value) {
   PyTypeObject* const type = Py_TYPE(value.ptr());
-  if (type == TypeObject<T>()) return AsExactly<T>(value);
+  if (type == type_object<T>) return AsExactly<T>(value);
   const bool is_subclass =
-      type->tp_flags & Py_TPFLAGS_HEAPTYPE && PyType_IsSubtype(type, TypeObject<T>());
+      type->tp_flags & Py_TPFLAGS_HEAPTYPE && PyType_IsSubtype(type, type_object<T>);
   return is_subclass ? &value.cast<T&>() : nullptr;
 }
 

@@ -6,7 +6,9 @@ namespace spmd {
 
 Program Schedule(const Plan& plan) {
   const Graph& graph = *plan.graph;
-  Program program = {{}, plan.layouts};
+  Program program;
+  program.slot_layouts.reserve(2 * plan.layouts.size());
+  program.slot_layouts = plan.layouts;
   program.instructions.reserve(2 * graph.nodes().size());
   Buckets buckets(plan);
   std::vector<ValueIds> copies(graph.values().size());

@@ -39,7 +39,7 @@ Signature Reduce(const OpCall& op, ReduceOp reduce_op, bool is_linear) {
 
 // `any` is the maximum of bools, and `all` their minimum.
 Signature Quantify(const OpCall& op, ReduceOp reduce_op) {
-  const bool names_no_dim = op.schema().is_aten && op.attr("dim") == Attr(Ints());
+  const bool names_no_dim = op.schema().is_aten && op.has_attr("dim") && op.IntList("dim").empty();
   Reducing r(op, names_no_dim ? Ints() : ReducedDims(op, op.input("x").rank()), kReduce, reduce_op);
   r.sig.Output("out", r.left, r.dtype == DType::kU8 ? r.dtype : DType::kBool);
   if (r.dtype == DType::kBool) r.sig.LinearIn({"x"}, reduce_op);

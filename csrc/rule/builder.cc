@@ -180,7 +180,7 @@ void SignatureBuilder::SavesCopy(InputRef input, DType dtype) {
   sig_.effort.saved_dtype = dtype;
 }
 
-void SignatureBuilder::Bind(std::string_view param, std::function<Attr(const Shard&)> value) {
+void SignatureBuilder::Bind(ParamName param, std::function<Attr(const Shard&)> value) {
   const int index = op_.schema().Find(param);
   if (index >= 0) sig_.bindings.emplace_back(index, std::move(value));
 }
@@ -196,12 +196,12 @@ void SignatureBuilder::Unread(InputRef input) {
   sig_.linear_groups.back().is_unread = true;
 }
 
-void SignatureBuilder::BindOutputShape(std::string_view param) {
+void SignatureBuilder::BindOutputShape(ParamName param) {
   Bind(param, [](const Shard& shard) { return shard.output_shape(0); });
 }
 
 // Works out where each factor starts in its dim, and an output's (input < 0) shape.
-void SignatureBuilder::Locate(OperandInfo& operand, int input) {
+void SignatureBuilder::Locate(OperandInfo& operand, int input, Uses& uses) {
   const auto name = [&] { return input < 0 ? Cat(operand.name) : op_.NameOf(op_.inputs()[input]); };
   int dim = -1;
   int64_t blocks = 1;
@@ -211,13 +211,14 @@ void SignatureBuilder::Locate(OperandInfo& operand, int input) {
       Fail("the rule gives ", name(), " the factor ", factor.name,
            ", which has no size; bind it to an input's dim, or give it one.");
     }
-    if (factor.kind != FactorKind::kWhole &&
-        std::find_if(operand.parts.begin(), &part,
-                     [&](const Part& earlier) { return earlier.factor == part.factor; }) != &part) {
+    Use& use = uses[part.factor];
+    if (std::exchange(use.last, &operand) == &operand && factor.kind != FactorKind::kWhole) {
       Fail("the rule uses the factor ", factor.name, " twice in ", name(),
            "; only a whole factor may repeat.");
     }
     factor.is_used = true;
+    use.is_in_an_input |= input >= 0;
+    use.outputs += input < 0 && !operand.is_placeholder;
     if (std::exchange(dim, part.dim) != part.dim) blocks = 1;
     part.blocks = blocks > 0 ? blocks : kUnknownSize;
     if (blocks <= 0 || (factor.needs_even && factor.size == 0)) factor.kind = FactorKind::kWhole;
@@ -226,17 +227,12 @@ void SignatureBuilder::Locate(OperandInfo& operand, int input) {
   }
 }
 
-void SignatureBuilder::CheckOutputsKeepMapFactors() const {
-  for (const OperandInfo& input : sig_.inputs) {
-    for (const Part& part : input.parts) {
-      if (sig_.factors[part.factor].kind != FactorKind::kMap) continue;
-      for (const OperandInfo& output : sig_.outputs) {
-        if (output.is_placeholder || output.Has(part.factor)) continue;
-        Fail("the rule drops the map factor ", sig_.FactorName(part.factor), " from ", output.name,
-             "; keep it there, or make it a reduce, lookup, stat or whole factor.");
-      }
-    }
-  }
+void SignatureBuilder::FailDropped(int factor) const {
+  const OperandInfo* lacking = std::ranges::find_if(sig_.outputs, [&](const OperandInfo& output) {
+    return !output.is_placeholder && !output.Has(factor);
+  });
+  Fail("the rule drops the map factor ", sig_.FactorName(factor), " from ", lacking->name,
+       "; keep it there, or make it a reduce, lookup, stat or whole factor.");
 }
 
 // Bools do not add, complex numbers have no order, and integer terms may wrap or be truncated in
@@ -262,20 +258,25 @@ void SignatureBuilder::DropNonLinearCasts() {
 
 Signature SignatureBuilder::Build() {
   if (sig_.outputs.empty()) Fail("the rule gives no output.");
+  Uses uses(sig_.factors.size(), {});
+  int real_outputs = 0;
   for (const Operand& input : op_.inputs()) {
     if (!is_bound_[input.index]) {
       Fail("the rule says nothing of the input ", op_.NameOf(input), ".");
     }
-    Locate(sig_.inputs[input.index], input.index);
+    Locate(sig_.inputs[input.index], input.index, uses);
   }
   for (OperandInfo& output : sig_.outputs) {
-    Locate(output, -1);
+    Locate(output, -1, uses);
+    real_outputs += !output.is_placeholder;
     CheckShape(output.type.shape);
   }
-  for (FactorInfo& factor : sig_.factors) {
+  for (int id = 0; id < uses.size(); ++id) {
+    FactorInfo& factor = sig_.factors[id];
     if (!factor.is_used) factor.kind = FactorKind::kWhole;
+    const bool is_dropped = uses[id].is_in_an_input && uses[id].outputs < real_outputs;
+    if (is_dropped && factor.kind == FactorKind::kMap) FailDropped(id);
   }
-  CheckOutputsKeepMapFactors();
   DropNonLinearCasts();
   return std::move(sig_);
 }

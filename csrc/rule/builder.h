@@ -102,9 +102,9 @@ class SignatureBuilder {
   Statistic& AllReduce(std::string_view name, const Factors& over, const Factors& dims, ReduceOp op,
                        DType dtype, int64_t count = 1);
   // Gives each rank its own value of an attr, if this spelling of the op has it.
-  void Bind(std::string_view param, std::function<Attr(const Shard&)> value);
+  void Bind(ParamName param, std::function<Attr(const Shard&)> value);
   // Binds an attr that holds the first output's shape.
-  void BindOutputShape(std::string_view param);
+  void BindOutputShape(ParamName param);
   // Names the sharded kernel that runs when one of `factors` is cut.
   void Kernel(std::string_view name, const Factors& factors, Ints options = {});
   // The op reads only this input's shape, so the input may be partial.
@@ -118,13 +118,21 @@ class SignatureBuilder {
   Signature Build();
 
  private:
+  // Which operands have a factor.
+  struct Use {
+    const OperandInfo* last = nullptr;
+    bool is_in_an_input = false;
+    int outputs = 0;
+  };
+  using Uses = SmallVector<Use, 16>;
+
   const Operand& Resolve(InputRef input) const;
   SmallVector<int, 4> Members(Factor factor) const;
   void AddParts(OperandInfo& operand, int dim, Factor factor);
   void BindInput(InputRef input, const Factors& dims, int broadcast_count);
   void BindSize(const Operand& input, int dim, Factor factor);
-  void Locate(OperandInfo& operand, int input);
-  void CheckOutputsKeepMapFactors() const;
+  void Locate(OperandInfo& operand, int input, Uses& uses);
+  [[noreturn]] void FailDropped(int factor) const;
   void DropNonLinearCasts();
 
   const OpCall& op_;

@@ -128,6 +128,11 @@ class Binder {
     OpCall::Slot& slot = call_.slots_[i];
     const bool wants_list = param.type == ParamType::kTensorList;
     if (item.kind == Kind::kValue) {
+      if (const bool* flag = std::get_if<bool>(&item.value);
+          flag && param.type == ParamType::kBool) {
+        slot.value.emplace<bool>(*flag);  // The commonest attr goes the short way.
+        return true;
+      }
       slot.value = item.value;
       if (InContext([&] { return call_.name(); }, [&] { return Coerce(slot.value, param); })) {
         return true;
@@ -208,15 +213,11 @@ OpCall::OpCall(RulePtr rule, const Arguments& arguments) : rule_(std::move(rule)
   Binder(*this, *nearest, arguments, /*explains=*/true).Run();
 }
 
-std::span<const Operand> OpCall::inputs(std::string_view param) const {
-  const int index = schema().Find(param);
-  if (index < 0) return {};
-  return inputs().subspan(slots_[index].first, slots_[index].count);
-}
-
-const Operand& OpCall::input(std::string_view param, int min_rank, int max_rank) const {
+const Operand& OpCall::input(ParamName param, int min_rank, int max_rank) const {
   const std::span<const Operand> found = inputs(param);
-  if (found.empty()) Fail("the rule reads the input ", Quote(param), ", which this call lacks.");
+  if (found.empty()) {
+    Fail("the rule reads the input ", Quote(param.text), ", which this call lacks.");
+  }
   const Operand& input = found[0];
   if (input.rank() < min_rank || input.rank() > max_rank) {
     const std::string wanted = min_rank == max_rank   ? Cat(min_rank)
@@ -232,18 +233,12 @@ std::string OpCall::NameOf(const Operand& input) const {
   return input.element < 0 ? name : Cat(name, "[", input.element, "]");
 }
 
-const Attr& OpCall::attr(std::string_view param) const {
-  static const Attr none;
-  const int index = schema().Find(param);
-  return index < 0 ? none : slots_[index].value;
-}
-
-Ints OpCall::IntList(std::string_view param) const {
+Ints OpCall::IntList(ParamName param) const {
   const int64_t* single = std::get_if<int64_t>(&attr(param));
   return single ? Ints{*single} : Get<Ints>(param);
 }
 
-double OpCall::Number(std::string_view param, double fallback) const {
+double OpCall::Number(ParamName param, double fallback) const {
   const Attr& value = attr(param);
   if (const bool* flag = std::get_if<bool>(&value)) return *flag;
   if (const int64_t* whole = std::get_if<int64_t>(&value)) return static_cast<double>(*whole);
@@ -251,7 +246,7 @@ double OpCall::Number(std::string_view param, double fallback) const {
   return Get(param, fallback);
 }
 
-int OpCall::WrapDim(std::string_view param, int64_t dim, int rank) const {
+int OpCall::WrapDim(ParamName param, int64_t dim, int rank) const {
   const int bound = std::max(rank, 1);  // A scalar answers to dims 0 and -1.
   if (dim < -bound || dim >= bound) {
     Fail(ShownName(param), " ", dim, " is out of range for rank ", rank, "; use ", -bound, " to ",
@@ -260,11 +255,11 @@ int OpCall::WrapDim(std::string_view param, int64_t dim, int rank) const {
   return static_cast<int>(dim < 0 ? dim + bound : dim);
 }
 
-int OpCall::Dim(std::string_view param, int rank, int64_t fallback) const {
+int OpCall::Dim(ParamName param, int rank, int64_t fallback) const {
   return WrapDim(param, Int(param, fallback), rank);
 }
 
-Ints OpCall::DimList(std::string_view param, int rank) const {
+Ints OpCall::DimList(ParamName param, int rank) const {
   Ints dims;
   for (int64_t given : IntList(param)) {
     const int dim = WrapDim(param, given, rank);
@@ -281,9 +276,9 @@ const std::string& OpCall::KeywordOf(int param) const {
   return slots_[param].keyword < 0 ? declared.shown_name() : declared.names[slots_[param].keyword];
 }
 
-std::string_view OpCall::ShownName(std::string_view param) const {
+std::string_view OpCall::ShownName(ParamName param) const {
   const int index = schema().Find(param);
-  return index < 0 ? param : KeywordOf(index);
+  return index < 0 ? param.text : KeywordOf(index);
 }
 
 }  // namespace spmd

@@ -69,35 +69,42 @@ class OpCall {
 
   // Tensor inputs, in the schema's order, lists flattened.
   std::span<const Operand> inputs() const { return {inputs_.begin(), inputs_.end()}; }
-  std::span<const Operand> inputs(std::string_view param) const;
-  bool has_input(std::string_view param) const { return !inputs(param).empty(); }
-  const Operand& input(std::string_view param, int min_rank = 0, int max_rank = kMaxRank) const;
+  std::span<const Operand> inputs(ParamName param) const {
+    const int index = schema().Find(param);
+    if (index < 0) return {};
+    return inputs().subspan(slots_[index].first, slots_[index].count);
+  }
+  bool has_input(ParamName param) const { return !inputs(param).empty(); }
+  const Operand& input(ParamName param, int min_rank = 0, int max_rank = kMaxRank) const;
   std::string NameOf(const Operand& input) const;  // "weight", "tensors[2]".
 
   // None for a parameter that this spelling of the op lacks.
-  const Attr& attr(std::string_view param) const;
-  bool has_attr(std::string_view param) const { return attr(param).index() != 0; }
+  const Attr& attr(ParamName param) const {
+    const int index = schema().Find(param);
+    return index < 0 ? kNone : slots_[index].value;
+  }
+  bool has_attr(ParamName param) const { return attr(param).index() != 0; }
   template <class T>
-  T Get(std::string_view param, T fallback = T()) const {
+  T Get(ParamName param, T fallback = T()) const {
     const T* value = std::get_if<T>(&attr(param));
     return value ? *value : fallback;
   }
-  bool Bool(std::string_view param, bool fallback = false) const { return Get(param, fallback); }
-  int64_t Int(std::string_view param, int64_t fallback = 0) const { return Get(param, fallback); }
-  Ints IntList(std::string_view param) const;  // A single int counts as a list of one.
-  double Number(std::string_view param, double fallback = 0) const;
-  std::string Str(std::string_view param) const { return Get<std::string>(param); }
+  bool Bool(ParamName param, bool fallback = false) const { return Get(param, fallback); }
+  int64_t Int(ParamName param, int64_t fallback = 0) const { return Get(param, fallback); }
+  Ints IntList(ParamName param) const;  // A single int counts as a list of one.
+  double Number(ParamName param, double fallback = 0) const;
+  std::string Str(ParamName param) const { return Get<std::string>(param); }
 
   // An attr that names a dim of a tensor of this rank, made non-negative and checked.
-  int Dim(std::string_view param, int rank, int64_t fallback = 0) const;
-  Ints DimList(std::string_view param, int rank) const;
-  int WrapDim(std::string_view param, int64_t dim, int rank) const;
+  int Dim(ParamName param, int rank, int64_t fallback = 0) const;
+  Ints DimList(ParamName param, int rank) const;
+  int WrapDim(ParamName param, int64_t dim, int rank) const;
 
   // How the caller passed a parameter: at a position, or else (-1) by the returned keyword.
   int PositionOf(int param) const { return slots_[param].position; }
   const std::string& KeywordOf(int param) const;
   const Attr& attr(int param) const { return slots_[param].value; }
-  std::string_view ShownName(std::string_view param) const;
+  std::string_view ShownName(ParamName param) const;
 
  private:
   friend class Binder;
@@ -108,6 +115,8 @@ class OpCall {
     int first = 0, count = 0;  // Its part of `inputs_`.
     int position = -1, keyword = -1;
   };
+
+  static inline const Attr kNone;
 
   RulePtr rule_;
   const Overload* overload_ = nullptr;

@@ -104,10 +104,15 @@ Schema Schema::Parse(std::string_view text) {
   Scanner in(text, "a list of parameters");
   Schema schema;
   while (!in.AtEnd()) {
-    schema.params.push_back(ReadParam(in));
+    schema.Add(ReadParam(in));
     if (!in.AtEnd()) in.Expect(",");
   }
   return schema;
+}
+
+void Schema::Add(Param param) {
+  keys_.push_back(ParamName(param.names[0]).key);
+  params.push_back(std::move(param));
 }
 
 void AppendTo(std::string& out, const Schema& schema) {

@@ -42,9 +42,23 @@ struct Param {
   bool takes_tensors() const { return type <= ParamType::kOperand; }
 };
 
+// A parameter's name, with its first letters in one word. For a literal, the compiler
+// works that word out.
+struct ParamName {
+  ParamName(const char* name) : ParamName(std::string_view(name)) {}
+  ParamName(const std::string& name) : ParamName(std::string_view(name)) {}
+  ParamName(std::string_view name) : text(name) {
+    name.copy(reinterpret_cast<char*>(&key), sizeof(key));
+  }
+  bool is_whole() const { return text.size() < sizeof(key); }
+
+  std::string_view text;
+  uint64_t key = 0;
+};
+
 // An op's parameters, in the order that its callers pass them.
 struct Schema {
-  std::vector<Param> params;
+  std::vector<Param> params;  // Add appends one.
   // Whether ATen's keywords that have no bearing on layout (device, memory_format, ...) pass.
   bool is_aten = false;
   bool is_custom = false;  // Registered from Python.
@@ -55,16 +69,17 @@ struct Schema {
   // takes None, which is then the default. Rules read ATen's `self` and `input` as `x`.
   static Schema Parse(std::string_view text);
 
+  void Add(Param param);
   // The position of the parameter that rules know by this name, or -1.
-  int Find(std::string_view name) const {
-    for (const Param& param : params) {
-      const std::string& own = param.names.front();
-      if (own.size() == name.size() && own[0] == name[0] && own == name) {
-        return static_cast<int>(&param - params.data());
-      }
+  int Find(ParamName name) const {
+    for (int i = 0; i < keys_.size(); ++i) {
+      if (keys_[i] == name.key && (name.is_whole() || params[i].names[0] == name.text)) return i;
     }
     return -1;
   }
+
+ private:
+  SmallVector<uint64_t, 8> keys_;
 };
 
 // "(x, y, trans_x=False)".
