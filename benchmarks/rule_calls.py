@@ -14,7 +14,7 @@ from typing import Any
 
 from timing import SHARED, Calls, Row, compared, seconds_per_call
 
-ROUNDS, REPEATS = 9, 20
+ROUNDS, REPEATS = 18, 20
 
 
 def _scaled(value: Any, factor: int) -> Any:
@@ -45,7 +45,7 @@ def measure() -> Iterator[Row]:
         )
 
     rounds = []
-    for first in range(2, 2 + 10 * ROUNDS, 10):
-        fresh = [_scaled(call, factor) for factor in range(first, first + 10) for call in core]
+    for first in range(2, 2 + 5 * ROUNDS, 5):
+        fresh = [_scaled(call, factor) for factor in range(first, first + 5) for call in core]
         rounds.append([seconds_per_call(prepared(engine, fresh)) for engine in engines])
     yield compared("A rule call, never seen before", "Paddle", *map(min, zip(*rounds, strict=True)))

@@ -1,4 +1,9 @@
-"""How costs grow with ranks, layers and distinct calls. The peer is the smaller case."""
+"""How costs grow with ranks, layers and distinct calls. The peer is the smaller case.
+
+A model is propagated and planned in a new process, after a one-layer model has loaded the code. The
+best of five such processes counts. Doing it again is timed too, since a small model then finds its
+memory still in the allocator and the CPU's caches, and a large one does not.
+"""
 
 from __future__ import annotations
 
@@ -10,15 +15,20 @@ from timing import Row, compared, run_script, seconds_per_call
 _LAYERS = """
 import time, spmd
 from spmd.models._catalog import HYBRIDS
-layers, before = {}, peak_mb()
-graph = spmd.models.hybrid("*-" * layers, HYBRIDS["llama3-8b"][1], 16, 8192)
-mesh = spmd.make_mesh(dp=8, tp=8)
-def best(work):
-    starts = [time.process_time() for _ in range(6) if work()]
-    return min(b - a for a, b in zip(starts, starts[1:]))
-propagating = best(lambda: spmd.propagate(graph, mesh, training=True))
-planning = best(lambda: spmd.optimize(graph, mesh, memory=layers * 1e9))
-print([propagating, planning, peak_mb() - before])
+mesh, before = spmd.make_mesh(dp=8, tp=8), peak_mb()
+def seconds(work):
+    start = time.process_time()
+    work()
+    return time.process_time() - start
+def model(layers):
+    return spmd.models.hybrid("*-" * layers, HYBRIDS["llama3-8b"][1], 16, 8192)
+spmd.propagate(model(1), mesh, training=True)
+layers = {}
+graph = model(layers)
+first, *again = (seconds(lambda: spmd.propagate(graph, mesh, training=True)) for _ in range(4))
+spmd.optimize(model(1), mesh)
+planning = seconds(lambda: spmd.optimize(graph, mesh, memory=layers * 1e9))
+print([first, min(again), planning, peak_mb() - before])
 """
 _CALLS = """
 import spmd
@@ -47,14 +57,16 @@ def measure() -> Iterator[Row]:
         times.append(min(seconds_per_call([call] * 5000) for _ in range(9)))
     yield _grown("A rule call on 131,072 ranks", "8 ranks", *times)
 
-    few, many = (run_script(_LAYERS.format(layers)) for layers in (32, 320))
+    runs = [[run_script(_LAYERS.format(layers)) for layers in (32, 320)] for _ in range(5)]
+    few, many = (list(map(min, *case)) for case in zip(*runs, strict=True))
     yield _grown("Propagating 320 layers", "32 layers", few[0], many[0])
-    yield _grown("Planning 320 layers", "32 layers", few[1], many[1])
+    yield _grown("The same, again", "32 layers", few[1], many[1])
+    yield _grown("Planning 320 layers", "32 layers", few[2], many[2])
     yield Row(
         "Memory for both",
-        f"32 layers, {few[2]:.0f} MB",
-        f"{many[2]:.0f} MB",
-        f"{many[2] / few[2]:.1f}x as much",
+        f"32 layers, {few[3]:.0f} MB",
+        f"{many[3]:.0f} MB",
+        f"{many[3] / few[3]:.1f}x as much",
     )
     early, late = run_script(_CALLS)
     yield Row(

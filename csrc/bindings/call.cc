@@ -29,8 +29,7 @@ bool Call::AddTensorList(py::handle list, Arguments::Item& item) {
 }
 
 void Call::Add(py::handle value, std::string_view keyword) {
-  Arguments::Item& item = arguments_.items.emplace_back();
-  item.keyword = keyword;
+  Arguments::Item& item = arguments_.items.emplace_back(keyword);
   item.type_name = Py_TYPE(value.ptr())->tp_name;
   item.first = tensors_.size();
   if (const TensorType* type = type_of_(value)) {

@@ -120,8 +120,9 @@ int Graph::AddFallback(const std::string& name, const std::string& op_name,
   };
   Arguments arguments;
   for (int input : inputs) arguments.tensors.push_back(&values_[input].type);
-  arguments.items.push_back(
-      {"", Arguments::Kind::kTensorList, {}, 0, arguments.tensors.size(), ""});
+  Arguments::Item& list = arguments.items.emplace_back("");
+  list.kind = Arguments::Kind::kTensorList;
+  list.count = arguments.tensors.size();
   auto rule = std::make_shared<const Rule>(
       op_name, std::vector<Overload>{{Schema::Parse("Tensor[] inputs"), describe}});
   const int id = Append(name, std::make_shared<const Op>(rule, arguments), inputs);

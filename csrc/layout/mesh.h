@@ -30,7 +30,12 @@ class AxisSet {
 
   uint32_t bits() const { return bits_; }
   bool empty() const { return bits_ == 0; }
-  int size() const { return std::popcount(bits_); }
+  // Sets are small, and std::popcount is a library call unless the build names a CPU.
+  int size() const {
+    int count = 0;
+    for (Iterator axis = begin(); axis != end(); ++axis) ++count;
+    return count;
+  }
   bool contains(int axis) const { return bits_ >> axis & 1; }
   void add(int axis) { bits_ |= 1u << axis; }
   void remove(int axis) { bits_ &= ~(1u << axis); }

@@ -163,10 +163,10 @@ void SignatureBuilder::LinearIn(const SmallVector<InputRef, 4>& inputs, ReduceOp
 Statistic& SignatureBuilder::AllReduce(std::string_view name, const Factors& over,
                                        const Factors& dims, ReduceOp op, DType dtype,
                                        int64_t count) {
-  Statistic statistic = {name, {}, {}, count, op, dtype};
+  Statistic& statistic = sig_.statistics.emplace_back(name, count, op, dtype);
   for (Factor factor : over) statistic.over.append(Members(factor));
   for (Factor factor : dims) statistic.dims.append(Members(factor));
-  return sig_.statistics.emplace_back(std::move(statistic));
+  return statistic;
 }
 
 void SignatureBuilder::Multiplies(const Factors& factors, double scale) {

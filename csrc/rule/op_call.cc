@@ -191,11 +191,15 @@ class Binder {
 };
 
 void Arguments::Add(Attr value, std::string_view keyword) {
-  items.push_back({keyword, Kind::kValue, std::move(value), 0, 0, ""});
+  items.emplace_back(keyword).value = std::move(value);
 }
 
 void Arguments::Add(const TensorType* tensor, std::string_view keyword) {
-  items.push_back({keyword, Kind::kTensor, {}, tensors.size(), 1, "a tensor"});
+  Item& item = items.emplace_back(keyword);
+  item.kind = Kind::kTensor;
+  item.first = tensors.size();
+  item.count = 1;
+  item.type_name = "a tensor";
   tensors.push_back(tensor);
 }
 

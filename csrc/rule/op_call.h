@@ -28,6 +28,8 @@ using RulePtr = std::shared_ptr<const Rule>;
 struct Arguments {
   enum class Kind : uint8_t { kValue, kTensor, kTensorList, kForeign };
   struct Item {
+    explicit Item(std::string_view keyword) : keyword(keyword) {}
+
     std::string_view keyword;
     Kind kind = Kind::kValue;
     Attr value;

@@ -41,13 +41,13 @@ void Registry::Replace(Rule rule) {
 }
 
 RulePtr Registry::Find(std::string_view name) const {
-  if (name.find("::") != name.npos && name.find("::") == name.rfind("::")) {
-    return Find(WithDots(name));
-  }
   const std::shared_lock lock(mutex_);
   auto found = rules_.find(name);
-  if (found == rules_.end() && name.find('.') != name.rfind('.')) {
-    found = rules_.find(name.substr(0, name.rfind('.')));
+  if (found != rules_.end()) return found->second;
+  const std::string dotted = WithDots(name);
+  found = rules_.find(dotted);
+  if (found == rules_.end() && dotted.find('.') != dotted.rfind('.')) {
+    found = rules_.find(dotted.substr(0, dotted.rfind('.')));
   }
   return found == rules_.end() ? nullptr : found->second;
 }

@@ -91,6 +91,9 @@ struct LinearGroup {
 
 // An all-reduce inside the op, over the axes that cut the factors `over`.
 struct Statistic {
+  Statistic(Label name, int64_t count, ReduceOp op, DType dtype)
+      : name(name), count(count), op(op), dtype(dtype) {}
+
   Label name;
   SmallVector<int, 4> over;
   SmallVector<int, 6> dims;  // The buffer holds `count` values for each index of these factors.
