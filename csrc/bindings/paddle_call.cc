@@ -102,8 +102,9 @@ class PaddleCall : public SpecCall {
     const std::span<const Operand> operands = op.call.inputs();
     const bool takes_outputs = TakesOutputs(schema_);
     auto next = operands.begin();
-    for (int i = 0; i < std::ssize(op.call.schema().params); ++i) {
-      const ParamType type = op.call.schema().params[i].type;
+    const std::span<const Param> params = op.call.schema().params;
+    for (int i = 0; i < std::ssize(params); ++i) {
+      const ParamType type = params[i].type;
       const auto first = next;
       for (; next != operands.end() && next->param == i; ++next) {
         answer.layouts.push_back(InputLayout(op.sig, next->index, strategy));

@@ -180,7 +180,7 @@ void SignatureBuilder::SavesCopy(InputRef input, DType dtype) {
   sig_.effort.saved_dtype = dtype;
 }
 
-void SignatureBuilder::Bind(ParamName param, std::function<Attr(const Shard&)> value) {
+void SignatureBuilder::Bind(const ParamName& param, std::function<Attr(const Shard&)> value) {
   const int index = op_.schema().Find(param);
   if (index >= 0) sig_.bindings.emplace_back(index, std::move(value));
 }
@@ -196,7 +196,7 @@ void SignatureBuilder::Unread(InputRef input) {
   sig_.linear_groups.back().is_unread = true;
 }
 
-void SignatureBuilder::BindOutputShape(ParamName param) {
+void SignatureBuilder::BindOutputShape(const ParamName& param) {
   Bind(param, [](const Shard& shard) { return shard.output_shape(0); });
 }
 

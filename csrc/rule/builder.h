@@ -102,9 +102,9 @@ class SignatureBuilder {
   Statistic& AllReduce(std::string_view name, const Factors& over, const Factors& dims, ReduceOp op,
                        DType dtype, int64_t count = 1);
   // Gives each rank its own value of an attr, if this spelling of the op has it.
-  void Bind(ParamName param, std::function<Attr(const Shard&)> value);
+  void Bind(const ParamName& param, std::function<Attr(const Shard&)> value);
   // Binds an attr that holds the first output's shape.
-  void BindOutputShape(ParamName param);
+  void BindOutputShape(const ParamName& param);
   // Names the sharded kernel that runs when one of `factors` is cut.
   void Kernel(std::string_view name, const Factors& factors, Ints options = {});
   // The op reads only this input's shape, so the input may be partial.

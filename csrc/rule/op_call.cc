@@ -217,7 +217,7 @@ OpCall::OpCall(RulePtr rule, const Arguments& arguments) : rule_(std::move(rule)
   Binder(*this, *nearest, arguments, /*explains=*/true).Run();
 }
 
-const Operand& OpCall::input(ParamName param, int min_rank, int max_rank) const {
+const Operand& OpCall::input(const ParamName& param, int min_rank, int max_rank) const {
   const std::span<const Operand> found = inputs(param);
   if (found.empty()) {
     Fail("the rule reads the input ", Quote(param.text), ", which this call lacks.");
@@ -237,12 +237,12 @@ std::string OpCall::NameOf(const Operand& input) const {
   return input.element < 0 ? name : Cat(name, "[", input.element, "]");
 }
 
-Ints OpCall::IntList(ParamName param) const {
+Ints OpCall::IntList(const ParamName& param) const {
   const int64_t* single = std::get_if<int64_t>(&attr(param));
   return single ? Ints{*single} : Get<Ints>(param);
 }
 
-double OpCall::Number(ParamName param, double fallback) const {
+double OpCall::Number(const ParamName& param, double fallback) const {
   const Attr& value = attr(param);
   if (const bool* flag = std::get_if<bool>(&value)) return *flag;
   if (const int64_t* whole = std::get_if<int64_t>(&value)) return static_cast<double>(*whole);
@@ -250,7 +250,7 @@ double OpCall::Number(ParamName param, double fallback) const {
   return Get(param, fallback);
 }
 
-int OpCall::WrapDim(ParamName param, int64_t dim, int rank) const {
+int OpCall::WrapDim(const ParamName& param, int64_t dim, int rank) const {
   const int bound = std::max(rank, 1);  // A scalar answers to dims 0 and -1.
   if (dim < -bound || dim >= bound) {
     Fail(ShownName(param), " ", dim, " is out of range for rank ", rank, "; use ", -bound, " to ",
@@ -259,11 +259,11 @@ int OpCall::WrapDim(ParamName param, int64_t dim, int rank) const {
   return static_cast<int>(dim < 0 ? dim + bound : dim);
 }
 
-int OpCall::Dim(ParamName param, int rank, int64_t fallback) const {
+int OpCall::Dim(const ParamName& param, int rank, int64_t fallback) const {
   return WrapDim(param, Int(param, fallback), rank);
 }
 
-Ints OpCall::DimList(ParamName param, int rank) const {
+Ints OpCall::DimList(const ParamName& param, int rank) const {
   Ints dims;
   for (int64_t given : IntList(param)) {
     const int dim = WrapDim(param, given, rank);
@@ -280,7 +280,7 @@ const std::string& OpCall::KeywordOf(int param) const {
   return slots_[param].keyword < 0 ? declared.shown_name() : declared.names[slots_[param].keyword];
 }
 
-std::string_view OpCall::ShownName(ParamName param) const {
+std::string_view OpCall::ShownName(const ParamName& param) const {
   const int index = schema().Find(param);
   return index < 0 ? param.text : KeywordOf(index);
 }

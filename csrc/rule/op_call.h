@@ -71,42 +71,42 @@ class OpCall {
 
   // Tensor inputs, in the schema's order, lists flattened.
   std::span<const Operand> inputs() const { return {inputs_.begin(), inputs_.end()}; }
-  std::span<const Operand> inputs(ParamName param) const {
+  std::span<const Operand> inputs(const ParamName& param) const {
     const int index = schema().Find(param);
     if (index < 0) return {};
     return inputs().subspan(slots_[index].first, slots_[index].count);
   }
-  bool has_input(ParamName param) const { return !inputs(param).empty(); }
-  const Operand& input(ParamName param, int min_rank = 0, int max_rank = kMaxRank) const;
+  bool has_input(const ParamName& param) const { return !inputs(param).empty(); }
+  const Operand& input(const ParamName& param, int min_rank = 0, int max_rank = kMaxRank) const;
   std::string NameOf(const Operand& input) const;  // "weight", "tensors[2]".
 
   // None for a parameter that this spelling of the op lacks.
-  const Attr& attr(ParamName param) const {
+  const Attr& attr(const ParamName& param) const {
     const int index = schema().Find(param);
     return index < 0 ? kNone : slots_[index].value;
   }
-  bool has_attr(ParamName param) const { return attr(param).index() != 0; }
+  bool has_attr(const ParamName& param) const { return attr(param).index() != 0; }
   template <class T>
-  T Get(ParamName param, T fallback = T()) const {
+  T Get(const ParamName& param, T fallback = T()) const {
     const T* value = std::get_if<T>(&attr(param));
     return value ? *value : fallback;
   }
-  bool Bool(ParamName param, bool fallback = false) const { return Get(param, fallback); }
-  int64_t Int(ParamName param, int64_t fallback = 0) const { return Get(param, fallback); }
-  Ints IntList(ParamName param) const;  // A single int counts as a list of one.
-  double Number(ParamName param, double fallback = 0) const;
-  std::string Str(ParamName param) const { return Get<std::string>(param); }
+  bool Bool(const ParamName& param, bool fallback = false) const { return Get(param, fallback); }
+  int64_t Int(const ParamName& param, int64_t fallback = 0) const { return Get(param, fallback); }
+  Ints IntList(const ParamName& param) const;  // A single int counts as a list of one.
+  double Number(const ParamName& param, double fallback = 0) const;
+  std::string Str(const ParamName& param) const { return Get<std::string>(param); }
 
   // An attr that names a dim of a tensor of this rank, made non-negative and checked.
-  int Dim(ParamName param, int rank, int64_t fallback = 0) const;
-  Ints DimList(ParamName param, int rank) const;
-  int WrapDim(ParamName param, int64_t dim, int rank) const;
+  int Dim(const ParamName& param, int rank, int64_t fallback = 0) const;
+  Ints DimList(const ParamName& param, int rank) const;
+  int WrapDim(const ParamName& param, int64_t dim, int rank) const;
 
   // How the caller passed a parameter: at a position, or else (-1) by the returned keyword.
   int PositionOf(int param) const { return slots_[param].position; }
   const std::string& KeywordOf(int param) const;
   const Attr& attr(int param) const { return slots_[param].value; }
-  std::string_view ShownName(ParamName param) const;
+  std::string_view ShownName(const ParamName& param) const;
 
  private:
   friend class Binder;

@@ -84,8 +84,9 @@ bool IsFlat(const Layout& layout) {
 Strategy InferForward(const OpCall& call, const Signature& sig, const Mesh& mesh,
                       std::span<const Layout* const> inputs) {
   Claims claims(sig, mesh);
+  const bool may_refuse = std::ranges::any_of(sig.factors, &FactorInfo::refusal);
   for (int i = 0; i < sig.inputs.size(); ++i) {
-    CheckRefusals(call, sig, mesh, i, *inputs[i]);
+    if (may_refuse) CheckRefusals(call, sig, mesh, i, *inputs[i]);
     claims.Add(sig.inputs[i], *inputs[i]);
   }
   Strategy strategy = claims.Settle();

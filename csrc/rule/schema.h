@@ -42,18 +42,22 @@ struct Param {
   bool takes_tensors() const { return type <= ParamType::kOperand; }
 };
 
-// A parameter's name, with its first letters in one word. For a literal, the compiler
-// works that word out.
+// A parameter's name, with its first letters in one word. For a literal, the compiler works that
+// word out.
 struct ParamName {
-  ParamName(const char* name) : ParamName(std::string_view(name)) {}
+  [[gnu::always_inline]] ParamName(const char* name) : ParamName(std::string_view(name)) {}
   ParamName(const std::string& name) : ParamName(std::string_view(name)) {}
-  ParamName(std::string_view name) : text(name) {
-    name.copy(reinterpret_cast<char*>(&key), sizeof(key));
+  [[gnu::always_inline]] ParamName(std::string_view name) : text(name) {
+    const auto letter = [&](size_t i) {
+      return i < name.size() ? uint64_t{static_cast<uint8_t>(name[i])} << 8 * i : 0;
+    };
+    key = letter(0) | letter(1) | letter(2) | letter(3) | letter(4) | letter(5) | letter(6) |
+          letter(7);
   }
   bool is_whole() const { return text.size() < sizeof(key); }
 
   std::string_view text;
-  uint64_t key = 0;
+  uint64_t key;
 };
 
 // An op's parameters, in the order that its callers pass them.
@@ -71,7 +75,7 @@ struct Schema {
 
   void Add(Param param);
   // The position of the parameter that rules know by this name, or -1.
-  int Find(ParamName name) const {
+  int Find(const ParamName& name) const {
     for (int i = 0; i < keys_.size(); ++i) {
       if (keys_[i] == name.key && (name.is_whole() || params[i].names[0] == name.text)) return i;
     }
