@@ -73,7 +73,7 @@ Candidates::Candidates(std::shared_ptr<const Graph> graph, const Dataflow& flow,
   FindStrides();
   // Propagation adds the strategies that unusual pins call for, and shows where the batch goes.
   std::vector<Strategy> seeds;
-  if (recipe || std::ranges::any_of(pins, &std::optional<Layout>::has_value)) {
+  if (recipe || std::ranges::any_of(pins, [](const auto& pin) { return pin.has_value(); })) {
     seeds =
         Propagate(graph, mesh, recipe ? BatchPins(graph_, mesh_, recipe->data_axes & axes_) : pins)
             .strategies;
