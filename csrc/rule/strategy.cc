@@ -84,11 +84,11 @@ Layout OutputLayout(const Signature& sig, int output, const Strategy& strategy) 
 std::optional<Cut> ToFactor(const Signature& sig, const OperandInfo& operand, const Cut& cut) {
   std::optional<Cut> found;
   for (const Part& part : operand.parts) {
-    if (part.dim != cut.dim || part.blocks < 0) continue;
-    const int64_t blocks = part.blocks == 1 ? cut.blocks : cut.blocks / part.blocks;
-    if (blocks * part.blocks != cut.blocks) continue;
+    if (part.dim != cut.dim || part.blocks < 0 || cut.blocks % part.blocks != 0) continue;
     // The innermost factor that starts at or before the cut. IsLegal checks that it ends after.
-    if (!found || sig.factors[part.factor].size != 1) found = {part.factor, cut.axis, blocks};
+    if (!found || sig.factors[part.factor].size != 1) {
+      found = {part.factor, cut.axis, cut.blocks / part.blocks};
+    }
   }
   return found;
 }
