@@ -10,7 +10,7 @@ Registry& DefaultRegistry() {
     auto* rules = new Registry;
     for (const auto add :
          {AddAttentionRules, AddConvolutionRules, AddCreationRules,  AddCrossEntropyRules,
-          AddEinsumRules,    AddEmbeddingRules,   AddGatherRules,    AddMatmulRules,
+          AddEinsumRules,    AddEmbeddingRules,   AddGatherRules, AddGradientRules,    AddMatmulRules,
           AddNormRules,      AddPadRules,         AddPointwiseRules, AddPoolingRules,
           AddReductionRules, AddReplicatedRules,  AddReshapeRules,   AddScanRules,
           AddScatterRules,   AddSliceRules,       AddSplitRules,     AddTileRules}) {

@@ -62,6 +62,7 @@ void AddCrossEntropyRules(Registry& rules);
 void AddEinsumRules(Registry& rules);
 void AddEmbeddingRules(Registry& rules);
 void AddGatherRules(Registry& rules);
+void AddGradientRules(Registry& rules);
 void AddMatmulRules(Registry& rules);
 void AddNormRules(Registry& rules);
 void AddPadRules(Registry& rules);

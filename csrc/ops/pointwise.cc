@@ -330,7 +330,8 @@ void AddAtenUnary(Registry& rules) {
   rules.Aten("poisson", kUnary, random);
   table.Aten("dropout", "Tensor input, float p, bool train", [random](const OpCall& op) {
     Signature sig = random(op);
-    if (!op.Bool("train") || op.Number("p") == 0) sig.effort.result = Effort::kView;
+    sig.is_random = op.Bool("train") && op.Number("p") != 0;
+    if (!sig.is_random) sig.effort.result = Effort::kView;
     return sig;
   });
   table.Aten("rrelu", "Tensor self, Scalar? lower, Scalar? upper, bool training=False", random);

@@ -51,7 +51,7 @@ def _from_exported(path: str) -> Graph:
     def run() -> Graph:
         with progress(f"Capturing {path}"):
             from spmd.torch import capture
-            from spmd.torch._export import load_exported
+            from spmd.torch._exported import load_exported
 
             return capture(*load_exported(path))
 

@@ -31,7 +31,7 @@ def _build(job: Job) -> tuple[Any, Any, Any, dict[str, Any]]:
     import torch
 
     if isinstance(job.source, str):
-        from spmd.torch._export import load_exported
+        from spmd.torch._exported import load_exported
 
         return *load_exported(job.source), {}
     from spmd.torch import _hugging_face as hf

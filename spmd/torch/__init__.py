@@ -7,7 +7,7 @@ except ImportError as error:
         'spmd.torch needs PyTorch. Install it with: pip install "torch>=2.6"'
     ) from error
 
-from spmd.torch._capture import capture
+from spmd.torch._capture.build import capture
 from spmd.torch._parallelize import parallelize
 from spmd.torch._placements import to_placements
 from spmd.torch._simulate import simulate

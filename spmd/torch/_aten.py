@@ -30,6 +30,8 @@ def _runnable(target: Any) -> Callable[..., Any]:
             kwargs["device"] = torch.get_default_device()
         if is_view:
             return kwargs["self"].reshape(kwargs["size"])
+        if target is aten.copy.default:  # PyTorch has no derivative for it.
+            return kwargs["src"].to(kwargs["self"].dtype, copy=True).expand(kwargs["self"].shape)
         if reads_strides:
             args, kwargs = pytree.tree_map_only(torch.Tensor, _compact, (args, kwargs))
         return target(*args, **kwargs)
@@ -66,15 +68,24 @@ def rule_call(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Ca
     return Call(run_by_position, tensors, named)
 
 
-def fallback_call(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
-    """A call whose one argument is the list of all its tensors."""
-    flat, structure = pytree.tree_flatten((tuple(args), dict(kwargs)))
+class Fallback:
+    """The kernel of an op with no rule. Its one argument is the list of all the op's tensors."""
 
-    def run(tensors: list[torch.Tensor]) -> Any:
+    def __init__(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self._run = _runnable(target)
+        self._leaves, self._structure = pytree.tree_flatten((tuple(args), dict(kwargs)))
+        self.operands = [leaf for leaf in self._leaves if isinstance(leaf, Value)]
+        is_aten = getattr(target, "namespace", None) == "aten"
+        self.may_draw = not is_aten or torch.Tag.nondeterministic_seeded in target.tags
+
+    def __call__(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         supply = iter(tensors)
-        filled = [next(supply) if isinstance(leaf, Value) else leaf for leaf in flat]
-        local_args, local_kwargs = pytree.tree_unflatten(filled, structure)
-        results = pytree.tree_leaves(_runnable(target)(*local_args, **local_kwargs))
+        filled = [next(supply) if isinstance(leaf, Value) else leaf for leaf in self._leaves]
+        args, kwargs = pytree.tree_unflatten(filled, self._structure)
+        results = pytree.tree_leaves(self._run(*args, **kwargs))
         return [result for result in results if isinstance(result, torch.Tensor)]
 
-    return Call(run, [[leaf for leaf in flat if isinstance(leaf, Value)]], {})
+
+def fallback_call(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+    kernel = Fallback(target, args, kwargs)
+    return Call(kernel, [kernel.operands], {})

@@ -3,31 +3,26 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
-import json
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch.utils import _pytree as pytree
 
 from spmd._core import ShardingError
+from spmd._graph import Graph
 from spmd._plan.plan import Plan
 from spmd.torch import _example
-from spmd.torch._capture import capture
-from spmd.torch._module import match_tensors, modes_of, state_of
-
-_ROUNDS = itertools.count()
+from spmd.torch._agreement import Channel, Claim
+from spmd.torch._capture.build import build_graph
+from spmd.torch._capture.guards import hook_faults
+from spmd.torch._faults import refuse
+from spmd.torch._module import map_tensors, match_tensors, state_of
+from spmd.torch._transfer import attrs_of, transfer
 
 
 def _example_arguments(plan: Plan, device: torch.device) -> Any:
     if plan.graph._origin is not None:
-        return pytree.tree_map_only(
-            torch.Tensor,
-            lambda t: torch.zeros_like(t, device=device).requires_grad_(t.requires_grad),
-            plan.graph._origin.example,
-        )
+        return map_tensors(lambda tensor: _example.like(tensor, device), plan.graph._origin.example)
     if plan.graph._example is None:
         raise ShardingError(
             "the plan does not say how to call the module: it is for a built-in or traced graph, "
@@ -37,52 +32,63 @@ def _example_arguments(plan: Plan, device: torch.device) -> Any:
     return _example.decode(plan.graph._example, device)
 
 
-def _check(module: torch.nn.Module, plan: Plan, device_mesh: Any) -> Plan:
+def _check_mesh(plan: Plan, device_mesh: Any) -> None:
+    """A mesh that numbers its ranks 0, 1, 2, ... suits any processes, such as a slice of a job."""
     mesh, names = plan.mesh, device_mesh.mesh_dim_names
     ranks = device_mesh.mesh.flatten().tolist()
     same_names = names is None or list(names) == mesh.dim_names
-    if list(device_mesh.shape) != mesh.shape or not same_names or ranks != mesh.process_ids:
+    same_ranks = mesh.process_ids in (ranks, list(range(mesh.size)))
+    if list(device_mesh.shape) != mesh.shape or not same_names or not same_ranks:
         raise ShardingError(
             f"the plan is for mesh {mesh}, but the device mesh has the axes {names}, "
             f"the shape {list(device_mesh.shape)} and the ranks {ranks[:16]}."
         )
-    state, origin = state_of(module), plan.graph._origin
-    device = next((t.device for t in state.values()), torch.device("cpu"))
-    is_same = origin is not None and origin.module() is module and origin.modes == modes_of(module)
-    arguments = None if is_same else _example_arguments(plan, device)
-    match_tensors("the module", "parameter", plan.graph._sources["parameter"], state)
-    if arguments is not None:
-        plan = plan._on(capture(module, *arguments))
-    if any(constant.is_meta for constant in plan.graph._constants.values()):
+
+
+def check_runnable(graph: Graph, trains: bool) -> None:
+    refuse(graph._origin.faults, trains)
+    if any(constant.is_meta for constant in graph._constants.values()):
         raise ShardingError(
             "the module holds a tensor on the meta device that is neither a parameter nor a buffer."
         )
+
+
+def _check(module: torch.nn.Module, plan: Plan, device_mesh: Any) -> Plan:
+    _check_mesh(plan, device_mesh)
+    state, origin = state_of(module), plan.graph._origin
+    device = next((t.device for t in state.values()), torch.device("cpu"))
+    is_same = origin is not None and origin.describes(module)
+    arguments = None if is_same else _example_arguments(plan, device)
+    match_tensors("the module", "parameter", plan.graph._sources["parameter"], state)
+    if arguments is not None:
+        plan = transfer(plan, build_graph(module, *arguments), plan.training)
+    refuse(hook_faults(module), plan.training)
+    check_runnable(plan.graph, plan.training)
     return plan
 
 
-def _agree(ranks: Sequence[int], problem: str | None, fingerprint: str) -> int:
-    """Shares each rank's verdict through the store, which is no collective, and returns a seed."""
-    store, key = dist.distributed_c10d._get_default_store(), f"spmd/{next(_ROUNDS)}"
-    store.set(f"{key}/{dist.get_rank()}", json.dumps([problem, fingerprint, torch.initial_seed()]))
-    verdicts = {rank: json.loads(store.get(f"{key}/{rank}")) for rank in ranks}
-    if problem is not None:
-        raise ShardingError(f"parallelize: {problem}")
-    for rank, (theirs, _, _) in verdicts.items():
-        if theirs is not None:
-            raise ShardingError(f"parallelize: on rank {rank}, {theirs}")
-    for rank, (_, theirs, _) in verdicts.items():
-        if theirs != fingerprint:
-            raise ShardingError(f"parallelize: rank {rank} has another plan than this rank.")
-    return int(verdicts[ranks[0]][2])
+def _fingerprint(plan: Plan) -> int:
+    attrs = [attrs_of(plan.graph, node) for node in range(len(plan.graph.nodes))]
+    summary = repr([[(name, plan[name]) for name in plan], plan.collectives, attrs])
+    return int.from_bytes(hashlib.sha256(summary.encode()).digest()[:8], "big")
 
 
-def bind(module: torch.nn.Module, plan: Plan, device_mesh: Any) -> tuple[Plan, int]:
-    """The plan on this module's own graph, and a seed that all ranks share."""
+def _first_problem(problems: Mapping[int, str | None]) -> str | None:
+    return next((f"on rank {rank}, {text}" for rank, text in problems.items() if text), None)
+
+
+def bind(module: torch.nn.Module, plan: Plan, device_mesh: Any, channel: Channel) -> Plan:
+    """The plan on this module's own graph. If one rank refuses it, all do."""
     problem = None
     try:
         plan = _check(module, plan, device_mesh)
     except ShardingError as error:
         problem = str(error)
-    summary = repr([(name, plan[name]) for name in plan] + plan.collectives)
-    fingerprint = hashlib.sha256(summary.encode()).hexdigest()
-    return plan, _agree(device_mesh.mesh.flatten().tolist(), problem, fingerprint)
+    channel.post({"plan": Claim(0 if problem else _fingerprint(plan), channel.processes)})
+    if differing := channel.disagreements():
+        elsewhere = _first_problem(channel.gather(problem))
+        first, second = differing["plan"]
+        problem = problem or elsewhere or f"rank {second} has another plan than rank {first}."
+    if problem is not None:
+        raise ShardingError(f"parallelize: {problem}")
+    return plan

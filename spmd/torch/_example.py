@@ -10,6 +10,14 @@ import torch
 from spmd._core import DistTensorSpec, ShardingError
 
 
+def like(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
+    """A tensor without values that autograd treats as it does this one."""
+    empty = torch.empty_strided(tensor.shape, torch.empty_like(tensor, device="meta").stride(), dtype=tensor.dtype, device=device)
+    empty.requires_grad_(tensor.requires_grad)
+    with torch.enable_grad():
+        return empty if tensor.is_leaf else empty.clone()
+
+
 def encode(value: Any) -> Any:
     """Raises TypeError for anything but tensors, plain values, lists, tuples and dicts."""
     if isinstance(value, torch.Tensor):

@@ -11,8 +11,9 @@ from torch.autograd.graph import get_gradient_edge
 
 from spmd._runtime.execute import drawing, lower
 from spmd.torch._dropping import Dropping
-from spmd.torch._exchange import all_reduce, follow, together
-from spmd.torch._program import CONNECTED, NO_GRADIENT, Move, Pass, Program, Run, Segment
+from spmd.torch._exchange import follow, together
+from spmd.torch._groups import Group
+from spmd.torch._program import CONNECTED, NO_GRADIENT, HandWrittenBackward, Move, Pass, Program, Run, Segment
 
 Slots = dict[int, torch.Tensor]
 
@@ -21,15 +22,16 @@ class _Statistic(torch.autograd.Function):  # type: ignore[misc]
     """An all-reduce inside an op. Ranks use its result differently, so its gradient is summed."""
 
     @staticmethod
-    def forward(ctx: Any, part: torch.Tensor, op: str, group: Any) -> torch.Tensor:
+    def forward(ctx: Any, part: torch.Tensor, op: str, group: Group) -> torch.Tensor:
         ctx.op, ctx.group = op, group
-        return all_reduce(part, op, group)
+        return group.all_reduce(part.clone(memory_format=torch.contiguous_format), op)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         if ctx.op != "sum":
             raise RuntimeError(f"no gradient passes through an all-reduce by {ctx.op}")
-        return all_reduce(gradient, "sum", ctx.group), None, None
+        terms = gradient.clone(memory_format=torch.contiguous_format)
+        return ctx.group.all_reduce(terms, "sum"), None, None
 
 
 class _Entry(torch.autograd.Function):  # type: ignore[misc]
@@ -40,7 +42,27 @@ class _Entry(torch.autograd.Function):  # type: ignore[misc]
         return x.detach()
 
 
+class _CustomBackward(torch.autograd.Function):  # type: ignore[misc]
+    """A `custom_backward` node, on its values, inputs and saved tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, backward: HandWrittenBackward, seed: int | None, *operands: Any) -> Any:
+        ctx.hand_written, ctx.seed = backward, seed
+        ctx.save_for_backward(*operands[backward.value_count + len(backward.results) :])
+        return tuple(value.detach() for value in operands[: backward.value_count])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        backward, saved = ctx.hand_written, ctx.saved_tensors
+        sources = dict(zip(backward.sources, (*gradients, *saved), strict=True))
+        execution = Execution(backward.program, sources | backward.constants, ctx.seed, False)
+        found = execution.forward(backward.results)
+        return None, None, *[None] * len(gradients), *found, *[None] * len(saved)
+
+
 def _call(run: Run, inputs: Sequence[torch.Tensor], seed: int | None) -> list[torch.Tensor]:
+    if run.hand_written:
+        return list(_CustomBackward.apply(run.hand_written, seed, *inputs))
     local = run.local
     local.inputs = inputs
     program, received = lower(local), None
@@ -59,11 +81,10 @@ def _call(run: Run, inputs: Sequence[torch.Tensor], seed: int | None) -> list[to
 class Execution:
     """One call of the module: its forward pass, and what that leaves for its backward pass."""
 
-    def __init__(
-        self, program: Program, sources: Slots, seeds: torch.Generator, trains: bool
-    ) -> None:
-        self._program, self._sources = program, sources
-        self._generator, self._trains = seeds, trains
+    def __init__(self, program: Program, sources: Slots, seed: int | None, trains: bool) -> None:
+        """All ranks give the same seed, if the program is random."""
+        self._program, self._sources, self._trains = program, sources, trains
+        self._generator = None if seed is None else torch.Generator().manual_seed(seed)
         self._anchor = torch.empty(0, requires_grad=True)
         self._seeds: dict[Run, int] = {}
         self._checkpoints: Slots = {}
@@ -106,9 +127,11 @@ class Execution:
         if run.segment is None or not records:
             return _call(run, [slots[slot].detach() for slot in run.reads], self._seeds.get(run))
         inputs = []
-        for slot, gradient in zip(run.reads, run.input_gradients, strict=True):
+        for index, (slot, gradient) in enumerate(zip(run.reads, run.input_gradients, strict=True)):
             x = slots[slot] if gradient == CONNECTED else slots[slot].detach()
             if gradient >= 0:
+                if run.hand_written and index in run.hand_written.input_shapes:
+                    x = x.new_zeros(()).expand(run.hand_written.input_shapes[index])
                 x = _Entry.apply(self._anchor, x)
                 self._entries[run.segment].append(
                     (gradient, get_gradient_edge(x), x.shape, x.dtype)

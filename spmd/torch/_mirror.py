@@ -2,16 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from spmd._core import ShardingError
+from spmd.torch._capture.python_state import is_plain, is_same
+from spmd.torch._faults import Fault, calling_line
+
+
+class Mirror(torch.nn.Module):  # type: ignore[misc]
+    """Holds a module's tensors. It runs none of its code, so its settings cannot be changed."""
+
+    _fixed_settings: Mapping[str, Any] = types.MappingProxyType({})
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._fixed_settings and not is_same(value, self._fixed_settings[name]):
+            cause = f'"{name}" was {self._fixed_settings[name]!r} at capture, which fixed its value'
+            remedy = "Keep it in a buffer, or pass it to the module as a tensor"
+            raise ShardingError(f"parallelize: {Fault(calling_line(), cause, remedy)}")
+        super().__setattr__(name, value)
 
 
 def mirror(
-    module: torch.nn.Module, root: torch.nn.Module, convert: Callable[[str, torch.Tensor], Any]
+    module: torch.nn.Module, root: Mirror, convert: Callable[[str, torch.Tensor], Any]
 ) -> None:
     """Each tensor becomes `convert(name, tensor)`, and tied ones stay tied."""
     converted: dict[int, Any] = {}
@@ -19,9 +35,14 @@ def mirror(
         holder = root
         if path:
             parent, _, name = path.rpartition(".")
-            holder = torch.nn.Module()
+            holder = Mirror()
             root.get_submodule(parent).add_module(name, holder)
         holder.training = source.training
+        holder._fixed_settings = {
+            name: value
+            for name, value in vars(source).items()
+            if is_plain(value) and name != "training" and not name.startswith("_")
+        }
         for name, tensor in (*source._parameters.items(), *source._buffers.items()):
             if tensor is None:
                 continue

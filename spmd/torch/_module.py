@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
 from spmd._core import DistTensorSpec, ShardingError, Value
-from spmd._tree import child_path, positional_names
+from spmd._tree import MAX_DEPTH, child_path, positional_names
+
+Visit = Callable[[str, Any], Any]
 
 
 def state_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -24,19 +28,77 @@ def modes_of(module: torch.nn.Module) -> list[bool]:
     return [child.training for child in module.modules()]
 
 
-def named_arguments(
+def spec_of_tensor(tensor: torch.Tensor) -> DistTensorSpec:
+    return DistTensorSpec([int(size) for size in tensor.shape], dtype=tensor.dtype)
+
+
+def _key_of(entry: Any) -> object:
+    """The index, key or field name in one step of a pytree's path."""
+    return next((getattr(entry, n) for n in ("idx", "key", "name") if hasattr(entry, n)), entry)
+
+
+def map_leaves(visit: Visit, tree: Any, path: str, depth: int = 0) -> Any:
+    """A copy of `tree` that holds `visit(path, leaf)` for each leaf.
+
+    It looks into all that PyTorch's pytrees do, and into any other dataclass or mapping.
+    """
+    if depth > MAX_DEPTH:
+        raise ShardingError(
+            f"{path[:60]}... nests over {MAX_DEPTH} levels deep; does it contain itself?"
+        )
+
+    def child(key: object, value: Any) -> Any:
+        return map_leaves(visit, value, child_path(path, key), depth + 1)
+
+    if isinstance(tree, torch.Tensor):
+        return visit(path, tree)
+    if type(tree) in (list, tuple):
+        return type(tree)(child(index, value) for index, value in enumerate(tree))
+    items, structure = pytree.tree_flatten_with_path(tree, is_leaf=lambda node: node is not tree)
+    if not structure.is_leaf():
+        children = [child(_key_of(keys[-1]), value) for keys, value in items]
+        return pytree.tree_unflatten(children, structure)
+    if isinstance(tree, MutableMapping):
+        mapped = copy.copy(tree)
+        for key, value in tree.items():
+            mapped[key] = child(key, value)
+        return mapped
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        filled = copy.copy(tree)
+        for field in dataclasses.fields(tree):  # The class may be frozen.
+            object.__setattr__(filled, field.name, child(field.name, getattr(tree, field.name)))
+        return filled
+    return visit(path, tree)
+
+
+def map_tensors(convert: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+    return map_leaves(lambda _, x: convert(x) if isinstance(x, torch.Tensor) else x, tree, "")
+
+
+def named_leaves(tree: Any, path: str) -> list[tuple[str, Any]]:
+    found: list[tuple[str, Any]] = []
+
+    def visit(name: str, leaf: Any) -> Any:
+        found.append((name, leaf))
+        return leaf
+
+    map_leaves(visit, tree, path)
+    return found
+
+
+def split_arguments(
     signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Each leaf of the arguments by its path, in the order that `torch.export` flattens them."""
-    named = {}
+) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+    """A call's tensors and its other leaves, each by its path, in the order of `map_leaves`."""
+    tensors, settings = {}, {}
     arguments = [*zip(positional_names(signature, args, kwargs), args, strict=True)]
     for name, argument in (*arguments, *kwargs.items()):
-        for keys, leaf in pytree.tree_flatten_with_path(argument)[0]:
-            path = name
-            for key in keys:
-                path = child_path(path, next(iter(vars(key).values())))
-            named[path] = leaf
-    return named
+        for path, leaf in named_leaves(argument, name):
+            if isinstance(leaf, torch.Tensor):
+                tensors[path] = leaf
+            else:
+                settings[path] = leaf
+    return tensors, settings
 
 
 def match_tensors(
@@ -48,7 +110,7 @@ def match_tensors(
         raise ShardingError(f'{caller}: the {kind} "{name}" {problem}.')
     tensors: dict[int, Any] = {}
     for name, value in planned.items():
-        spec = DistTensorSpec(list(given[name].shape), dtype=given[name].dtype)
+        spec = spec_of_tensor(given[name])
         if spec != value.spec:
             raise ShardingError(
                 f'{caller}: the {kind} "{name}" is {spec}, but the plan was made for {value.spec}.'

@@ -1,151 +1,93 @@
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
-from torch.utils import _pytree as pytree
 
-from spmd._core import DistTensorSpec, ShardingError, Value
+from spmd._core import ShardingError
 from spmd._plan.plan import Plan
-from spmd._runtime.shards import Block
-from spmd.torch._binding import bind
-from spmd.torch._exchange import Groups, follow, route
-from spmd.torch._executor import Execution
-from spmd.torch._mirror import mirror
-from spmd.torch._module import match_tensors, modes_of, named_arguments, state_of
-from spmd.torch._placements import in_mesh_order, spec_of_dtensor
-from spmd.torch._program import Program
-from spmd.torch._wrapper import Wrapper
+from spmd.torch._agreement import Channel
+from spmd.torch._binding import bind, check_runnable
+from spmd.torch._capture.origin import CallMode
+from spmd.torch._checkpoints import Storage, watch_optimizers_of
+from spmd.torch._exported import as_module
+from spmd.torch._faults import Fault, defining_line, refuse
+from spmd.torch._groups import Groups
+from spmd.torch._mirror import Mirror, mirror
+from spmd.torch._module import match_tensors, modes_of, split_arguments, state_of
+from spmd.torch._replicas import Replicas
+from spmd.torch._skeleton import Skeleton
+from spmd.torch._step import Step
+from spmd.torch._transfer import transfer
+from spmd.torch._wrapper import local_of, localize
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
-class _Step(torch.autograd.Function):  # type: ignore[misc]
-    """The whole plan, as one node of the caller's autograd graph."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, owner: ParallelModule, ids: list[int], records: bool, *tensors: Any
-    ) -> Any:
-        ctx.set_materialize_grads(False)
-        ctx.owner, ctx.ids = owner, ids
-        ctx.dtensors = [t if isinstance(t, DTensor) else None for t in tensors]
-        with owner._on_device():
-            sources = {i: owner._source(i, t) for i, t in zip(ids, tensors, strict=True)}
-            sources |= owner._constants
-            ctx.execution = Execution(owner._program, sources, owner._seeds, records)
-            results = ctx.execution.forward(owner._wanted)
-            updates = results[len(owner._outputs) :]
-            for (buffer, made), new in zip(owner._updated, updates, strict=True):
-                local = follow(route(owner._groups, made, owner._specs[buffer]), new)
-                stored = owner._wrappers[buffer](local)._local_tensor
-                tensors[ids.index(buffer)]._local_tensor.data.copy_(stored)
-        return tuple(wrap(r) for wrap, r in zip(owner._outputs.values(), results, strict=False))
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        owner, execution, ctx.execution = ctx.owner, ctx.execution, None
-        given = {v: g for v, g in zip(owner._outputs, gradients, strict=True) if g is not None}
-        if list(given) != [owner._loss]:
-            raise ShardingError(
-                "this plan's backward pass starts from the output named loss, or the only output. "
-                "Compute the whole loss inside the module, and capture that."
-            )
-        if execution is None:
-            raise ShardingError("backward has run already for this call; call the module again.")
-        [(loss, seed)] = given.items()
-        with owner._on_device():
-            local = execution.backward(owner._localize(seed, owner._outputs[loss].spec._reduced))
-            pairs = zip(ctx.ids, ctx.dtensors, strict=True)
-            found = [owner._gradient(i, local[i], k) if i in local else None for i, k in pairs]
-        return None, None, None, *found
-
-
-class ParallelModule(torch.nn.Module):  # type: ignore[misc]
+class ParallelModule(Mirror):
     """Holds a module's state as DTensors under the old names, and runs a plan in its place."""
 
-    def __init__(self, module: torch.nn.Module, plan: Plan, device_mesh: Any, seed: int) -> None:
+    def __init__(self, module: torch.nn.Module, plan: Plan, groups: Groups, channel: Channel) -> None:
         super().__init__()
         graph = plan.graph
-        self._graph, self._mesh, self._device_mesh = graph, plan.mesh, device_mesh
-        self._signature = graph._origin.signature
-        self._device = torch.device(device_mesh.device_type)
-        if self._device.type != "cpu":
-            self._device = torch.device(
-                self._device.type, torch.get_device_module(self._device).current_device()
-            )
-        self._groups = Groups(plan.mesh, device_mesh)
-        sources = [*graph._sources["input"].values(), *graph._sources["parameter"].values()]
-        self._specs = {i: plan._core.spec(i) for i in (*(v.id for v in sources), *graph._constants)}
-        self._outputs = {v.id: Wrapper(n, plan[n], self._groups) for n, v in graph._outputs.items()}
-        parameters, updates = graph._sources["parameter"], graph._origin.updates
-        self._updated = [(parameters[n].id, plan._core.spec(v.id)) for n, v in updates.items()]
-        self._wanted = [*self._outputs, *(value.id for value in updates.values())]
-        self._wrappers = {v.id: Wrapper(n, plan[n], self._groups) for n, v in parameters.items()}
-        self._program = Program(plan._core, graph._calls, self._groups, self._wanted)
-        self._loss, self._seeds = plan._core.loss, torch.Generator().manual_seed(seed)
-        with self._on_device():
-            self._constants = {
-                i: self._localize(t, self._specs[i]) for i, t in graph._constants.items()
-            }
-            mirror(module, self, self._distribute)
+        self._plan, self._groups, self._replicas = plan, groups, Replicas(channel, groups)
+        self._skeleton = Skeleton(module, graph._origin.example)
+        parameters = graph._sources["parameter"]
+        by_value = {v.id: Storage(n, plan._core.spec(v.id), groups) for n, v in parameters.items()}
+        self._storages = {name: by_value[value.id] for name, value in parameters.items()}
+        names = graph._core.value_names()
+        constants = {names[value]: tensor for value, tensor in graph._constants.items()}
+        self._replicas.compare_whole(state_of(module) | constants)
+        self._steps = [self._prepare(plan)]  # One for each mode that it has been called in.
+        mirror(module, self, self._distribute)
         self._modes = modes_of(self)
-        self._register_state_dict_hook(ParallelModule._unstride)
-        self.register_load_state_dict_pre_hook(ParallelModule._restride)
+        self._register_state_dict_hook(ParallelModule._before_saving)
+        self.register_load_state_dict_pre_hook(ParallelModule._before_loading)
 
-    def _on_device(self) -> Any:
-        return contextlib.nullcontext() if self._device.type == "cpu" else self._device
+    def _prepare(self, plan: Plan) -> Step:
+        wrappers = {name: storage.wrapper for name, storage in self._storages.items()}
+        return Step(plan, self._groups, self._replicas, wrappers, self._replicas.joined)
 
     def _distribute(self, name: str, tensor: torch.Tensor) -> Any:
-        value = self._graph._sources["parameter"][name].id
-        spec = self._specs[value]
-        if tensor.is_meta:  # Until a checkpoint is loaded, using it gives NaN.
-            fill = torch.nan if tensor.is_floating_point() else 0
-            local = torch.full(spec.local_shape(self._groups.rank), fill, dtype=tensor.dtype)
+        storage, groups, whole = self._storages[name], self._groups, self._replicas.joined(name, tensor)
+        spec = storage.wrapper.spec
+        if whole.is_meta:  # Until a checkpoint is loaded, using it gives NaN.
+            fill = torch.nan if whole.is_floating_point() else 0
+            shape = spec.local_shape(groups.rank)
+            local = torch.full(shape, fill, dtype=whole.dtype, device=groups.device)
         else:
-            local = self._localize(tensor, spec).clone(memory_format=torch.contiguous_format)
-        result = self._wrappers[value](local)
-        is_parameter = isinstance(tensor, torch.nn.Parameter)
-        return torch.nn.Parameter(result, tensor.requires_grad) if is_parameter else result
+            local = localize(whole, spec, groups).clone(memory_format=torch.contiguous_format)
+        if not isinstance(tensor, torch.nn.Parameter):
+            return storage.wrapper(local)
+        parameter = torch.nn.Parameter(storage.wrapper(local), tensor.requires_grad)
+        if storage.is_strided:
+            watch_optimizers_of(parameter, storage)
+        return parameter
 
-    def _source(self, value: int, tensor: Any) -> torch.Tensor:
-        if value in self._wrappers and self._wrappers[value].holds(tensor):
-            return tensor._local_tensor.detach()
-        return self._localize(tensor, self._specs[value])
+    def _step_for(self, mode: CallMode) -> Step:
+        for step in self._steps:
+            if step.origin.suits(mode):
+                return step
+        graph = self._skeleton.capture(mode, self._groups.device)
+        trains = self._plan.training and graph._origin.mode.records_gradients
+        check_runnable(graph, trains)
+        self._steps.append(self._prepare(transfer(self._plan, graph, trains, may_differ=True)))
+        return self._steps[-1]
 
-    def _localize(self, tensor: Any, spec: DistTensorSpec) -> torch.Tensor:
-        """This rank's shard in `spec`, of a whole tensor or a DTensor."""
-        if not isinstance(tensor, DTensor):
-            local = Block(spec, self._groups.rank).take_from(tensor.detach()).to(self._device)
-            return (
-                follow(route(self._groups, spec._reduced, spec), local) if spec.partial else local
-            )
-        if tensor.device_mesh != self._device_mesh:
-            raise ShardingError(f"a DTensor is on {tensor.device_mesh}, not {self._device_mesh}.")
-        local = tensor._local_tensor.detach()
-        return follow(route(self._groups, spec_of_dtensor(tensor, self._mesh), spec), local)
-
-    def _gradient(self, value: int, local: torch.Tensor, like: Any) -> Any:
-        """The gradient, in the form that the tensor was passed in."""
-        spec = self._specs[value]._reduced
-        if value in self._wrappers and not self._specs[value].partial:
-            return self._wrappers[value](local)
-        if like is None:
-            return follow(route(self._groups, spec, spec._placed(self._mesh, None)), local)
-        target = spec_of_dtensor(like, self._mesh)._reduced
-        return Wrapper("a gradient", target, self._groups)(
-            follow(route(self._groups, spec, target), local)
-        )
+    def _changes_since_capture(self) -> Iterator[Fault]:
+        for setting in self._plan.graph._origin.outside_settings:
+            yield from setting.faults()
+        for name, child in list(self.named_modules())[1:]:
+            for hook in (hook for kind in _HOOKS for hook in getattr(child, kind).values()):
+                cause = f'this hook on "{name}" would not run, as a plan calls no submodule'
+                yield Fault(defining_line(hook), cause, "Register forward hooks before capture")
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        graph = self._graph
-        arguments = named_arguments(self._signature, args, kwargs)
-        inputs = {name: a for name, a in arguments.items() if isinstance(a, torch.Tensor)}
-        tensors = match_tensors("parallelize", "input", graph._sources["input"], inputs)
-        settings = {name: a for name, a in arguments.items() if name not in inputs}
+        graph = self._plan.graph
+        inputs, settings = split_arguments(graph._origin.signature, args, kwargs)
+        match_tensors("parallelize", "input", graph._sources["input"], inputs)
         if settings != graph._origin.settings:
             raise ShardingError(
                 f"parallelize: the plan was made with the arguments {graph._origin.settings}, "
@@ -155,52 +97,62 @@ class ParallelModule(torch.nn.Module):  # type: ignore[misc]
             raise ShardingError(
                 "parallelize: train() or eval() has changed the mode since capture; capture again."
             )
-        state = state_of(self)
-        tensors |= {value.id: state[name] for name, value in graph._sources["parameter"].items()}
+        refuse(self._changes_since_capture(), trains=True)
 
-        trains = self._loss is not None and torch.is_grad_enabled()
-        for value, tensor in tensors.items() if trains else ():
-            if tensor.requires_grad and value not in graph._trainable:
-                name = graph._core.value_names()[value]
-                raise ShardingError(
-                    f'parallelize: "{name}" requires a gradient, but did not at capture.'
-                )
-        with torch.set_grad_enabled(trains):
-            results = _Step.apply(self, list(tensors), trains, *tensors.values())
-        outputs = dict(zip(self._outputs, results, strict=True))
-        flat = [outputs[r.id] if isinstance(r, Value) else r for r in graph._origin.results]
-        return pytree.tree_unflatten(flat, graph._origin.structure)
+        step, state = self._step_for(CallMode.current(self._groups.device.type)), state_of(self)
+        tensors = {value.id: inputs[name] for name, value in step.graph._sources["input"].items()}
+        tensors |= {value.id: state[name] for name, value in step.graph._sources["parameter"].items()}
+        trains = step.loss is not None and torch.is_grad_enabled()
+        _check_gradients(step, tensors, trains)
+        step.origin.check_writes({value: local_of(tensor) for value, tensor in tensors.items()})
+        self._replicas.start_call(inputs, state)
+        return step(tensors, trains)
 
-    def _saved(self, state: Mapping[str, Any], prefix: str) -> list[tuple[str, int]]:
-        names = self._graph._sources["parameter"].items()
-        return [(prefix + name, value.id) for name, value in names if prefix + name in state]
+    def _stored(self, state: Mapping[str, Any], prefix: str) -> list[tuple[str, Storage]]:
+        found = [(prefix + name, storage) for name, storage in self._storages.items()]
+        return [(key, storage) for key, storage in found if storage.fits(state.get(key))]
 
-    def _unstride(self, state: dict[str, Any], prefix: str, _: Any) -> None:
-        """torch.distributed.checkpoint needs each rank to hold one block."""
-        for key, value in self._saved(state, prefix):
-            spec = self._specs[value]
-            if any(len(runs) > 1 for runs in spec._runs(self._groups.rank)):
-                plain = in_mesh_order(spec)
-                state[key] = Wrapper(key, plain, self._groups)(self._localize(state[key], plain))
+    def _before_saving(self, state: dict[str, Any], prefix: str, _: Any) -> None:
+        for key, storage in self._stored(state, prefix):
+            state[key] = storage.saved(state[key])
 
-    def _restride(self, state: dict[str, Any], prefix: str, *_: Any) -> None:
-        for key, value in self._saved(state, prefix):
-            if list(state[key].shape) == self._specs[value].shape:
-                state[key] = self._wrappers[value](self._localize(state[key], self._specs[value]))
+    def _before_loading(self, state: dict[str, Any], prefix: str, *_: Any) -> None:
+        for key, storage in self._stored(state, prefix):
+            self._replicas.note_loaded(key, state[key])
+            state[key] = storage.held(state[key])
 
 
-def parallelize(module: torch.nn.Module, plan: Plan, device_mesh: Any) -> torch.nn.Module:
-    """A module that runs `plan` on torch.distributed. All ranks call it, with the same weights.
+def _check_gradients(step: Step, tensors: Mapping[int, torch.Tensor], trains: bool) -> None:
+    for value, flag in step.origin.toggled.items():  # The module's own code sets these.
+        if tensors[value].is_leaf and not tensors[value].is_inference():
+            tensors[value].requires_grad_(flag)
+    for value, tensor in tensors.items() if trains else ():
+        if tensor.requires_grad and value not in step.graph._trainable:
+            name = step.graph._core.value_names()[value]
+            raise ShardingError(f'parallelize: "{name}" requires a gradient, but did not at capture.')
+
+
+def parallelize(
+    module: torch.nn.Module | torch.export.ExportedProgram, plan: Plan, device_mesh: Any
+) -> torch.nn.Module:
+    """A module that runs `plan` on torch.distributed. All ranks of the device mesh call it.
 
     The result's parameters are DTensors under their old names; `module` is left as it was. It takes
-    whole tensors or DTensors, and returns DTensors. To train, make the plan with `training=True`.
-    From a module on the meta device, load a checkpoint before the first call.
+    whole tensors, the same on every rank, or DTensors, and returns DTensors. To train, make the
+    plan with `training=True`. From a module on the meta device, load a checkpoint before the first
+    call. A module that the plan cannot run as PyTorch would is refused.
     """
+    module = as_module(module)
     expected = ((module, torch.nn.Module), (plan, Plan), (device_mesh, DeviceMesh))
     if not all(isinstance(value, kind) for value, kind in expected):
         kinds = ", ".join(type(value).__name__ for value, _ in expected)
         raise TypeError(
             f"parallelize takes a torch.nn.Module, a Plan and a DeviceMesh, got {kinds}."
         )
-    plan, seed = bind(module, plan, device_mesh)
-    return ParallelModule(module, plan, device_mesh, seed)
+    if device_mesh.get_coordinate() is None:
+        raise ShardingError(
+            f"parallelize: this process is not in {device_mesh}; only its members may call this."
+        )
+    channel = Channel(device_mesh.mesh.flatten().tolist())
+    plan = bind(module, plan, device_mesh, channel)
+    return ParallelModule(module, plan, Groups(plan.mesh, device_mesh), channel)

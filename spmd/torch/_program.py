@@ -16,7 +16,11 @@ from spmd import _core
 from spmd._runtime import program
 from spmd._runtime.call import Call, Local
 from spmd._runtime.torch_arrays import TorchArrays
-from spmd.torch._exchange import Groups, Step, route
+from spmd.torch._aten import Fallback
+from spmd.torch._exchange import Step, route
+from spmd.torch._groups import Group, Groups
+from spmd.torch._hand_written import HandWritten
+from spmd.torch._wrapper import localize
 
 NO_GRADIENT, CONNECTED = -1, -2
 
@@ -31,8 +35,9 @@ class Run:
     reads: list[int]
     writes: list[int]
     local: Local
-    statistics: Sequence[tuple[str, Any]]  # Each all-reduce's reduction and group.
+    statistics: Sequence[tuple[str, Group]]  # Each all-reduce's reduction and group.
     is_random: bool
+    hand_written: HandWrittenBackward | None = None
     is_replayed: bool = False
     segment: Segment | None = None
     # The gradient slot of each input and output, or CONNECTED where autograd alone passes it on.
@@ -79,6 +84,33 @@ class Pass:
         self.inputs = last.keys() - {slot for i in instructions for slot in i.writes}
 
 
+class HandWrittenBackward:
+    """A `custom_backward` node's own program, which moves nothing between ranks."""
+
+    def __init__(self, kernel: HandWritten, op: _core.Inference, groups: Groups) -> None:
+        plan, graph = kernel.plan_for(op), kernel.graph
+        self.value_count = kernel.value_count
+        self.sources = [value.id for value in kernel.sources]
+        self.results = [value.id for value in kernel.results]
+        self.program = Program(plan, graph._calls, groups, self.results)
+        self.constants = {i: localize(t, plan.spec(i), groups) for i, t in graph._constants.items()}
+        # The inputs never move, so their gradients may have other shapes than their shards.
+        inputs = range(self.value_count, self.value_count + len(self.results))
+        self.input_shapes = {index: op.inputs[index].local_shape(groups.rank) for index in inputs}
+
+
+def _prepare(step: program.Run, call: Call, groups: Groups, is_differentiated: bool) -> Run:
+    local = Local(TorchArrays(), step.op, call, groups.rank, ())
+    statistics = [(c.op or "sum", groups.along(c.axes)) for c in step.op._statistics]
+    run = Run(step.reads, step.writes, local, statistics, step.op._is_random)
+    if isinstance(call.kernel, Fallback):
+        run.is_random = call.kernel.may_draw
+    if isinstance(call.kernel, HandWritten) and is_differentiated:
+        run.hand_written = HandWrittenBackward(call.kernel, step.op, groups)
+        run.is_random = run.hand_written.program.is_random
+    return run
+
+
 class Program:
     def __init__(
         self, plan: _core.Plan, calls: Sequence[Call], groups: Groups, wanted: Sequence[int]
@@ -87,19 +119,19 @@ class Program:
             steps = route(groups, step.before, step.after)
             return Move([step.source], [step.target], [steps], is_gather, step.bucket)
 
+        steps_back = program.backward(plan)
+        differentiated = {s.node for s in steps_back if isinstance(s, program.Differentiate)}
         runs: dict[int, Run] = {}
         forward: list[Run | Move] = []
         for step in program.forward(plan):
             if isinstance(step, program.Move):
                 forward.append(move(step, is_gather=True))
                 continue
-            local = Local(TorchArrays(), step.op, calls[step.node], groups.rank, ())
-            statistics = [(c.op or "sum", groups.along(c.axes)) for c in step.op._statistics]
-            runs[step.node] = Run(step.reads, step.writes, local, statistics, step.op._is_random)
+            runs[step.node] = _prepare(step, calls[step.node], groups, step.node in differentiated)
             forward.append(runs[step.node])
 
         backward: list[Run | Move | Pass] = []
-        for back in program.backward(plan):
+        for back in steps_back:
             if isinstance(back, program.Move):
                 backward.append(move(back, is_gather=isinstance(back, program.Regather)))
             elif isinstance(back, program.Replay):
@@ -118,6 +150,8 @@ class Program:
         self.checkpoints = {s: i for i in self.backward if isinstance(i, Pass) for s in i.inputs}
         self.gradients = {value: slot for value, (slot, _) in plan.gradients().items()}
         self.dropped = plan.dropped()
+        self.regathered = {s.source for s in steps_back if isinstance(s, program.Regather)}
+        self.is_random = any(run.is_random for run in runs.values())
 
 
 def _in_segments(instructions: Sequence[Run | Move | Pass]) -> list[Segment | Move | Pass]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -136,6 +137,9 @@ def compare_step(
     planned: Counter[str] = Counter()
     for collective in plan.collectives:
         planned[f"{collective.phase} {collective.kind}"] += collective.bytes or 0
+    for output in (spec for spec in plan.outputs if math.prod(spec.shape) == 1):
+        for collective in _core.reshard_steps(output, output._reduced):  # So that item() is right.
+            planned[f"forward {collective.kind}"] += collective.bytes or 0
     return Comparison(
         loss=loss.full_tensor().item(),
         expected_loss=expected.item(),

@@ -1,3 +1,5 @@
+"""From whole tensors and DTensors to a rank's shards, and back."""
+
 from __future__ import annotations
 
 import warnings
@@ -7,19 +9,45 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from spmd._core import DistTensorSpec, ShardingError
-from spmd.torch._exchange import Groups, follow, route
-from spmd.torch._placements import in_mesh_order, to_placements
+from spmd._runtime.shards import Block
+from spmd.torch._exchange import follow, route
+from spmd.torch._groups import Groups
+from spmd.torch._module import spec_of_tensor
+from spmd.torch._placements import in_mesh_order, spec_of_dtensor, to_placements
+
+
+def localize(tensor: Any, spec: DistTensorSpec, groups: Groups) -> torch.Tensor:
+    """This rank's shard in `spec`, of a whole tensor or a DTensor."""
+    if not isinstance(tensor, DTensor):
+        local = Block(spec, groups.rank).take_from(tensor.detach()).to(groups.device)
+        return follow(route(groups, spec._reduced, spec), local) if spec.partial else local
+    return follow(route(groups, spec_held(tensor, groups), spec), tensor._local_tensor.detach())
+
+
+def spec_held(tensor: Any, groups: Groups) -> DistTensorSpec:
+    """How a whole tensor or a DTensor lies on the plan's mesh."""
+    if not isinstance(tensor, DTensor):
+        return spec_of_tensor(tensor)._placed(groups.mesh, None)
+    if tensor.device_mesh != groups.device_mesh:
+        raise ShardingError(f"a DTensor is on {tensor.device_mesh}, not {groups.device_mesh}.")
+    return spec_of_dtensor(tensor, groups.mesh)
+
+
+def local_of(tensor: Any) -> torch.Tensor:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
 class Wrapper:
     """Makes DTensors from local tensors of one spec, resharded if DTensor lacks its layout."""
 
-    def __init__(self, name: str, spec: DistTensorSpec, groups: Groups) -> None:
-        self.spec, self._device_mesh, shown = spec, groups.device_mesh, spec
+    def __init__(self, name: str, spec: DistTensorSpec, groups: Groups, reduces: bool = False) -> None:
+        """With `reduces`, a pending reduction is carried out first."""
+        self.spec, self._device_mesh = spec, groups.device_mesh
+        shown = spec._reduced if reduces else spec
         try:
-            to_placements(spec)
+            to_placements(shown)
         except ShardingError as error:
-            shown = in_mesh_order(spec)
+            shown = in_mesh_order(shown)
             warnings.warn(
                 f'"{name}" is kept as {shown}, at the cost of collectives that the plan does not '
                 f"list. {error}",
@@ -31,7 +59,7 @@ class Wrapper:
 
     def holds(self, tensor: Any) -> bool:
         """Whether a DTensor's local tensor is in this wrapper's spec."""
-        return not self._steps and tensor.placements == self._placements
+        return not self._steps and getattr(tensor, "placements", None) == self._placements
 
     def __call__(self, local: torch.Tensor) -> Any:
         local = follow(self._steps, local).contiguous()

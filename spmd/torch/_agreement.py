@@ -1,0 +1,99 @@
+"""Checks that the ranks of a mesh hold the same things.
+
+It goes through the job's store and not its process groups, so it works before any group does, and
+adds nothing to a plan's traffic. A check is two small requests from each rank.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import zlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+_CHANNELS: Counter[tuple[int, ...]] = Counter()  # How many each set of processes has opened.
+
+
+class Claim(NamedTuple):
+    """What a rank holds, and which processes should hold the same."""
+
+    digest: int
+    replicas: Sequence[int]
+
+
+def digest(tensor: torch.Tensor, most_elements: int | None = None, turn: int = 0) -> int:
+    """Of a tensor's bytes. Past `most_elements` it reads a sample, which moves with `turn`."""
+    flat = tensor.detach().resolve_conj().reshape(-1)
+    if most_elements and len(flat) > most_elements:
+        stride = len(flat) // most_elements | 1
+        flat = flat[turn % stride :: stride]
+    compact = torch.empty(flat.shape, dtype=flat.dtype, device="cpu").copy_(flat)
+    return zlib.crc32(compact.view(torch.uint8).numpy())
+
+
+def _hashed(*parts: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "big")
+
+
+class Channel:
+    """All the processes make the same calls on it, in the same order."""
+
+    def __init__(self, processes: Sequence[int]) -> None:
+        self.processes, self._own = list(processes), dist.get_rank()
+        _CHANNELS[tuple(processes)] += 1
+        self._prefix = f"spmd/{_hashed(processes):x}/{_CHANNELS[tuple(processes)]}"
+        self._store = dist.distributed_c10d._get_default_store()
+        self._round = 0
+        self._claims: Mapping[str, Claim] = {}
+        # One 63-bit counter holds the sum of the ranks' numbers, above the count of ranks so far.
+        self._count_limit = 1 << len(processes).bit_length()
+        self._modulus = (1 << 62) // self._count_limit**2
+
+    def _key(self, kind: str, rounds_ago: int = 0) -> str:
+        return f"{self._prefix}/{self._round - rounds_ago}/{kind}"
+
+    def post(self, claims: Mapping[str, Claim]) -> None:
+        """Starts a round, and waits for no one.
+
+        A claim's first replica weighs as much as the others together, with the opposite sign. So
+        the numbers of all ranks add up to zero if all replicas agree, and hardly ever otherwise.
+        """
+        self._round, self._claims = self._round + 1, claims
+        number = sum(
+            _hashed(name, claim.digest) * (1 - len(claim.replicas) * (claim.replicas[0] == self._own))
+            for name, claim in claims.items()
+        )
+        total = self._store.add(self._key("sum"), number % self._modulus * self._count_limit + 1)
+        if total % self._count_limit == len(self.processes):  # The last to come gives the verdict.
+            self._store.set(self._key("verdict"), str(total // self._count_limit % self._modulus))
+            for kind in ("sum", "verdict", "seed") if self._round > 1 else ():
+                self._store.delete_key(self._key(kind, rounds_ago=1))
+
+    def first_ranks_number(self, own: int) -> int:
+        """At most once a round."""
+        if self._own != self.processes[0]:
+            return int(self._store.get(self._key("seed")))
+        self._store.set(self._key("seed"), str(own))
+        return own
+
+    def disagreements(self) -> dict[str, tuple[int, int]]:
+        """Ends the round. Each claim on which replicas differ comes with two such processes."""
+        if int(self._store.get(self._key("verdict"))) == 0:
+            return {}
+        everyone, found = self.gather(self._claims), {}
+        for process, claims in everyone.items():
+            for name, (own, replicas) in claims.items():
+                for other in (r for r in replicas if everyone[r].get(name, [None])[0] != own):
+                    found.setdefault(name, (process, other))
+        return found
+
+    def gather(self, value: Any) -> dict[int, Any]:
+        """Each process's value, as JSON gives it back. It is slow on many ranks."""
+        self._round += 1
+        self._store.set(self._key(str(self._own)), json.dumps(value))
+        return {p: json.loads(self._store.get(self._key(str(p)))) for p in self.processes}

@@ -1,0 +1,109 @@
+"""Runs `torch.export`, and says in the model's own terms why that failed if it does."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import traceback
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+
+from spmd._core import ShardingError, contains_spmd_rule
+from spmd._tree import signature_of
+from spmd.torch._capture.traced import Findings, TracedCall
+from spmd.torch._faults import Fault, defining_line, format_line, is_model_code
+from spmd.torch._module import split_arguments
+
+
+@functools.cache
+def _decompositions() -> dict[Any, Any]:
+    table = torch.export.default_decompositions()
+    return {op: function for op, function in table.items() if op.namespace == "aten"}
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Without export's own remarks on what capture reports in the model's terms."""
+    log = logging.getLogger("torch.fx.experimental.symbolic_shapes")
+    with warnings.catch_warnings(), mock.patch.object(log, "disabled", True):
+        warnings.simplefilter("ignore", FutureWarning)
+        warnings.filterwarnings("ignore", "A model attribute")
+        yield
+
+
+def export_ops(module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> Any:
+    """A program of pure ops. One with a rule stays whole, and others are split where PyTorch can."""
+    table = {op: f for op, f in _decompositions().items() if not contains_spmd_rule(str(op))}
+    with _quietly(), torch.random.fork_rng(devices=[]):
+        with torch.inference_mode(False), torch.enable_grad():
+            # Export would merge two arguments that are one tensor, as input_ids and labels often are.
+            copies = tuple(t.detach().clone().requires_grad_(t.requires_grad) for t in tensors)
+            program = torch.export.export(module, copies, strict=False)
+        with torch.inference_mode(False), torch.no_grad():  # The ops now state the gradient flow.
+            return program.run_decompositions(table)
+
+
+def export_call(
+    module: torch.nn.Module, args: Any, kwargs: Any, has_grad: bool
+) -> tuple[Any, Findings]:
+    findings = Findings()
+    tensors, _ = split_arguments(signature_of(module.forward), args, kwargs)
+    try:
+        call = _Quiet(module, args, kwargs, has_grad, findings)
+        return export_ops(call, list(tensors.values())), findings
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error, _Stopped) else error
+        assert cause is not None
+        if isinstance(cause, ShardingError):
+            raise cause from None
+        fault = next((f for f in findings.faults if not f.is_in_backward), None)
+        fault = fault or _explained(cause, module)
+        is_explained = _depends_on_data(cause) or findings.faults
+        raise ShardingError(f"cannot capture {type(module).__name__}.\n  {fault}") from (
+            None if is_explained else cause
+        )
+
+
+class _Stopped(Exception):
+    """Carries an error past export, which would print the graph so far."""
+
+
+class _Quiet(TracedCall):
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        try:
+            return super().forward(*inputs)
+        except Exception as error:
+            raise _Stopped from error
+
+
+def _depends_on_data(error: BaseException) -> bool:
+    return "DataDependent" in type(error).__name__ or "DynamicOutputShape" in type(error).__name__
+
+
+def _explained(error: BaseException, module: torch.nn.Module) -> Fault:
+    stack = [f for f in traceback.extract_tb(error.__traceback__) if is_model_code(f.filename)]
+    line = format_line(stack[-1].filename, stack[-1].lineno) if stack else None
+    line = line or defining_line(module.forward)
+    if _depends_on_data(error):
+        return Fault(
+            line,
+            "a branch, a shape or a Python number here depends on a tensor's values",
+            "Use a form that does not, such as torch.where",
+        )
+    cause = next(iter(str(error).strip().splitlines()), "").rstrip(".")
+    if "numpy" in cause:
+        return Fault(
+            line,
+            "this takes a tensor's values into NumPy, where capture cannot follow",
+            "Use tensor ops, or make the function a torch.library.custom_op",
+        )
+    return Fault(
+        line,
+        f"{type(error).__name__}: {cause:.300}",
+        "If the module runs with these arguments in PyTorch, rewrite this with plain tensor ops",
+    )

@@ -1,0 +1,199 @@
+"""Turns an exported program's ops into a graph's nodes."""
+
+from __future__ import annotations
+
+import operator
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
+
+from spmd._core import DistTensorSpec, ShardingError, Value, contains_spmd_rule, get_spmd_rule
+from spmd._graph import Graph
+from spmd._runtime.call import Call
+from spmd.torch._aten import aten, fallback_call, op_name, rule_call
+from spmd.torch._capture.export import export_ops
+from spmd.torch._capture.functions import CUSTOM_BACKWARD, IDENTITY, untraceable
+from spmd.torch._capture.traced import ROOT, Findings
+from spmd.torch._faults import Fault, calling_line, format_line, is_model_code
+from spmd.torch._hand_written import HandWritten
+from spmd.torch._module import spec_of_tensor
+
+_NO_DATA = DistTensorSpec([0], dtype="f32")  # For a result that an op leaves out.
+
+
+def _own_name(exported: str) -> str:
+    return exported.removeprefix(ROOT).removeprefix(".")
+
+
+class Importer:
+    """`graph` has its parameters already. Its inputs are added here, in export's order."""
+
+    def __init__(self, graph: Graph, findings: Findings) -> None:
+        self._graph, self._findings = graph, findings
+        self._values: dict[torch.fx.Node, Any] = {}
+        self._hand_written: dict[str, HandWritten] = {}  # Equal layers share one.
+
+    def run(
+        self, program: Any, inputs: Mapping[str, bool]
+    ) -> tuple[list[Value], dict[int, Value]]:
+        """The outputs, and the new value of each source that is written, by its id.
+
+        `inputs` gives their names, and whether each takes a gradient.
+        """
+        nodes = list(program.graph.nodes)
+        sources = self._add_sources(program, [n for n in nodes if n.op == "placeholder"], inputs)
+        for node in nodes:
+            if node.op == "get_attr":
+                self._values[node] = operator.attrgetter(node.target)(program.graph_module)
+            elif node.op == "call_function":
+                self._values[node] = self._add_call(node)
+        outputs, updates = [], {}
+        values = self._resolve(nodes[-1].args[0])
+        for value, output in zip(values, program.graph_signature.output_specs, strict=True):
+            if output.kind == OutputKind.USER_OUTPUT:
+                outputs.append(value)
+            elif output.kind != OutputKind.TOKEN:
+                updates[sources[output.target].id] = value
+        return outputs, updates
+
+    def _resolve(self, argument: Any) -> Any:
+        return torch.fx.node.map_arg(argument, self._values.__getitem__)
+
+    def _add_sources(
+        self, program: Any, placeholders: Sequence[torch.fx.Node], inputs: Mapping[str, bool]
+    ) -> dict[str, Value]:
+        """Each source by the name under which the program would say that it is written."""
+        graph, names, sources = self._graph, iter(inputs.items()), {}
+        for node, source in zip(placeholders, program.graph_signature.input_specs, strict=True):
+            if source.kind == InputKind.USER_INPUT:
+                name, trains = next(names)
+                value = graph._add_source(name, spec_of_tensor(node.meta["val"]), "input", trains)
+            elif source.kind == InputKind.TOKEN:  # It orders ops that have side effects.
+                value = graph._add_constant("token", _NO_DATA, torch.empty(0))
+            elif _own_name(source.target) in graph._sources["parameter"]:
+                value = graph._sources["parameter"][_own_name(source.target)]
+            elif source.kind == InputKind.CONSTANT_TENSOR:
+                constant = program.constants[source.target]
+                name = _own_name(source.target)
+                value = graph._add_constant(name, spec_of_tensor(constant), constant)
+            else:
+                user = next(iter(node.users), node)
+                remedy = "Use ops that take only tensors and plain values"
+                cause = f"this uses the object {node.name}, which a graph cannot hold"
+                raise ShardingError(str(Fault(_line(user) or calling_line(), cause, remedy)))
+            self._values[node] = sources[source.target or node.name] = value
+        return sources
+
+    def _add_call(self, node: torch.fx.Node) -> Any:
+        args, kwargs = self._resolve((node.args, node.kwargs))
+        if node.target is operator.getitem:
+            return args[0][args[1]]
+        if node.target is aten._assert_tensor_metadata.default:
+            return None
+        # Copies, and the spelling of views, depend on strides and so on the device. Leaving them
+        # out lets a plan made on the meta device run the real module.
+        if node.target is aten.clone.default:
+            return args[0]
+        if node.target in (aten.view.default, aten._unsafe_view.default):
+            node.target, args = aten.view.default, (args[0], list(node.meta["val"].shape))
+
+        op = op_name(node.target)
+        scope = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("",))[0]
+        name = ".".join(filter(None, [_own_name(scope), op.split(".")[min(1, op.count("."))]]))
+        results, structure = pytree.tree_flatten(node.meta.get("val"))
+        _check_static(node, name, results)
+        if all(result is None for result in results):
+            return None
+        if node.target is CUSTOM_BACKWARD:
+            return self._add_custom_backward(name, _line(node), *args)
+
+        if contains_spmd_rule(op) and isinstance(node.target, torch._ops.OpOverload):
+            specs = [_NO_DATA if result is None else spec_of_tensor(result) for result in results]
+            try:
+                made = self._graph._add_node(
+                    name, op, rule_call(node.target, args, kwargs), specs, _line(node)
+                )
+                return pytree.tree_unflatten(made, structure)
+            except (ShardingError, TypeError) as error:
+                if get_spmd_rule(op)._is_custom:
+                    raise
+                warnings.warn(f"{error} The op will run replicated.", stacklevel=6)
+
+        specs = [spec_of_tensor(result) for result in results if result is not None]
+        call = fallback_call(node.target, args, kwargs)
+        supply = iter(self._graph._add_fallback(name, op, call, specs, _line(node)))
+        return pytree.tree_unflatten(
+            [None if r is None else next(supply) for r in results], structure
+        )
+
+    def _add_custom_backward(
+        self,
+        name: str,
+        line: str | None,
+        values: list[Value],
+        inputs: list[Value],
+        saved: list[Value],
+        number: int,
+    ) -> list[Value]:
+        code = "" if number == IDENTITY else self._findings.backwards[number].module.code
+        key = f"{code}{[[value.spec for value in part] for part in (values, inputs, saved)]}"
+        if key not in self._hand_written:
+            graph, where = self._backward_graph(number, [*values, *saved], inputs)
+            self._hand_written[key] = HandWritten(graph, len(values), where)
+        kernel = self._hand_written[key]
+        operands = {"values": list(values), "inputs": list(inputs), "saved": list(saved)}
+        call = Call(kernel, (), {key: given for key, given in (operands | kernel.attrs).items() if given})
+        return self._graph._add_node(name, "custom_backward", call, line=line)
+
+    def _backward_graph(
+        self, number: int, sources: Sequence[Value], inputs: Sequence[Value]
+    ) -> tuple[Graph, str]:
+        graph = Graph()
+        if number == IDENTITY:
+            graph._add_outputs({"y": graph._add_source("x", sources[0].spec, "input", False)})
+            return graph, calling_line()
+        module, example, line = self._findings.backwards[number]
+        names = {f"x{index}": False for index in range(len(example))}
+        try:
+            with torch._C._DisableAutocast():
+                results, _ = Importer(graph, Findings()).run(export_ops(module, example), names)
+        except Exception as error:  # Zeros stand in, so that the model can still be planned.
+            self._findings.faults.append(untraceable(line, error))
+            graph = Graph()
+            for name, source in zip(names, sources, strict=True):
+                graph._add_source(name, source.spec, "input", False)
+            results = [graph._add_constant("zeros", value.spec, None) for value in inputs]
+        graph._add_outputs({f"y{index}": value for index, value in enumerate(results)})
+        return graph, line
+
+
+def _line(node: torch.fx.Node) -> str | None:
+    """The innermost line of model code that made the node."""
+    frames = re.findall(r'File "(.*?)", line (\d+)', node.meta.get("stack_trace") or "")
+    own = [(path, line) for path, line in frames if is_model_code(path)]
+    return format_line(*own[-1]) if own else None
+
+
+def _check_static(node: torch.fx.Node, name: str, results: Sequence[Any]) -> None:
+    op = op_name(node.target)
+
+    def refusal(cause: str, remedy: str) -> ShardingError:
+        line = _line(node) or calling_line()
+        return ShardingError(str(Fault(line, f'{op} (node "{name}") {cause}', remedy)))
+
+    for result in filter(lambda result: result is not None, results):
+        if not isinstance(result, torch.Tensor) or not all(type(n) is int for n in result.shape):
+            raise refusal(
+                "gives a shape or a number that depends on the data, so what follows it cannot be "
+                "planned",
+                "Use a form of fixed shape, such as torch.where",
+            )
+    if "as_strided" in op:
+        base = node.all_input_nodes[0].meta["val"]
+        if not base.is_contiguous() or base.storage_offset():
+            raise refusal("reads the storage under a view", "Clone the view first")

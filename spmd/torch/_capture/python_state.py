@@ -1,0 +1,371 @@
+"""The Python state that a module's call can reach: its attributes, and the globals, closures and
+class attributes that its code names. A graph fixes all of it at its values during capture."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import dis
+import functools
+import hashlib
+import inspect
+import io
+import random
+import types
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from spmd.torch._faults import Fault, calling_line, format_line, is_installed, is_model_code
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, np.generic)
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_MOST_ITEMS_FOLLOWED = 1000  # A larger container is data, such as a vocabulary.
+_MOST_ARRAY_BYTES = 1 << 16
+_MISSING = object()
+
+
+def is_plain(value: Any) -> bool:
+    return isinstance(value, _PLAIN) or (isinstance(value, tuple) and all(map(is_plain, value)))
+
+
+def is_same(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) and is_plain(a) and is_plain(b) and a == b)
+
+
+def _generator_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
+
+
+@dataclasses.dataclass(eq=False)
+class Holder:
+    """Something mutable, such as a list or an object, seen as a mapping from keys to values."""
+
+    target: Any
+    path: str  # As the model's code would spell it.
+    name: str  # The last name in that path.
+    is_in_module: bool  # It is reached through the module's attributes.
+    is_library: bool  # It is reached through the code of an installed package.
+    keys: frozenset[Any] | None = None  # If given, only these matter.
+
+    def __post_init__(self) -> None:
+        self.contents = self.read()
+        if isinstance(self.target, _GENERATORS):
+            self._state = _generator_state(self.target)
+        elif isinstance(self.target, np.ndarray):
+            self._state = self.target.copy()
+
+    def read(self) -> dict[Any, Any]:
+        target = self.target
+        if isinstance(target, _GENERATORS):
+            return {None: repr(_generator_state(target))}
+        if isinstance(target, np.ndarray):
+            return {None: hashlib.sha256(target.tobytes()).digest()}
+        if isinstance(target, torch.Tensor):
+            return {None: 0 if target.is_inference() else target._version}
+        if isinstance(target, types.CellType):
+            return {None: target.cell_contents} if target != types.CellType() else {}
+        if isinstance(target, list | collections.deque):
+            return dict(enumerate(target))
+        if isinstance(target, set):
+            return dict.fromkeys(target)
+        if isinstance(target, dict):
+            return dict(target) if self.keys is None else {k: target[k] for k in self.keys & target.keys()}
+        attributes = _attributes(target)
+        return {k: v for k, v in attributes.items() if self.keys is None or k in self.keys}
+
+    def changed_keys(self) -> list[Any]:
+        before, now = self.contents, self.read()
+        keys = {**before, **now}
+        return [k for k in keys if not is_same(before.get(k, _MISSING), now.get(k, _MISSING))]
+
+    def restore(self) -> None:
+        target, contents = self.target, self.contents
+        changed = self.changed_keys()
+        if not changed or isinstance(target, torch.Tensor):
+            return
+        if isinstance(target, _GENERATORS):
+            _set_generator_state(target, self._state)
+        elif isinstance(target, np.ndarray):
+            target[...] = self._state
+        elif isinstance(target, types.CellType):
+            target.cell_contents = contents.get(None)
+        elif isinstance(target, list | collections.deque | set):
+            target.clear()
+            (target.update if isinstance(target, set) else target.extend)(
+                contents if isinstance(target, set) else contents.values()
+            )
+        else:
+            for key in changed:
+                _put(target, key, contents.get(key, _MISSING))
+
+    def describe(self, key: Any) -> tuple[str, str]:
+        """The path of an entry, and the last name in it."""
+        if key is None or isinstance(self.target, list | collections.deque | set):
+            return self.path, self.name
+        if not self.path:  # A module's globals.
+            return key, key
+        if isinstance(self.target, dict):
+            return f"{self.path}[{key!r}]", self.name
+        return f"{self.path}.{key}", key
+
+
+def _attributes(target: Any) -> Mapping[str, Any]:
+    if hasattr(target, "__dict__"):
+        return vars(target)
+    slots = (name for owner in type(target).__mro__ for name in getattr(owner, "__slots__", ()))
+    return {name: getattr(target, name) for name in slots if hasattr(target, name)}
+
+
+def _put(target: Any, key: Any, value: Any) -> None:
+    entries = target if isinstance(target, dict) else getattr(target, "__dict__", None)
+    if not isinstance(entries, dict):  # A class, or an object with slots.
+        delattr(target, key) if value is _MISSING else setattr(target, key, value)
+    elif value is _MISSING:
+        del entries[key]
+    else:
+        entries[key] = value
+
+
+@functools.cache
+def _is_model_class(kind: type) -> bool:
+    path = getattr(inspect.getmodule(kind), "__file__", None)
+    return is_model_code(path) if path else kind.__module__ not in ("builtins", "itertools")
+
+
+def _nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _nested_code(constant)
+
+
+@functools.lru_cache(maxsize=4096)
+def _global_names(code: types.CodeType) -> frozenset[str]:
+    steps = dis.get_instructions(code)
+    return frozenset(step.argval for step in steps if step.opname.endswith("_GLOBAL"))
+
+
+def _line_of(name: str, codes: Sequence[types.CodeType]) -> str | None:
+    """The line that assigns to a name or, failing that, the first that reads it."""
+    uses = [
+        (code, step)
+        for code in codes
+        if name in (*code.co_names, *code.co_freevars, *code.co_varnames, *code.co_cellvars)
+        for step in dis.get_instructions(code)
+        if step.argval == name and not step.opname.startswith(("LOAD_CONST", "MAKE_CELL"))
+    ]
+    if not uses:
+        return None
+    code, step = min(
+        uses, key=lambda use: (is_installed(use[0].co_filename), "STORE" not in use[1].opname)
+    )
+    line = next(number for start, end, number in code.co_lines() if start <= step.offset < end)
+    return format_line(code.co_filename, line)
+
+
+class Setting(NamedTuple):
+    """State outside the module, which must stay as it was at capture."""
+
+    holder: Holder
+    codes: Sequence[types.CodeType]
+
+    def faults(self) -> Iterator[Fault]:
+        for key in self.holder.changed_keys():
+            path, name = self.holder.describe(key)
+            yield Fault(
+                _line_of(name, self.codes) or calling_line(),
+                f"{path} has changed since capture, which fixed its value",
+                "Pass it to the module as a tensor, or keep it in a buffer",
+            )
+
+
+class _Place(NamedTuple):
+    path: str
+    name: str
+    is_in_module: bool
+    is_library: bool
+
+
+class PythonState:
+    """A snapshot. It follows only the attributes that some reachable function names, so a model
+    that holds its trainer does not bring in the whole program."""
+
+    def __init__(self, module: torch.nn.Module, arguments: Mapping[str, Any]) -> None:
+        self.holders: list[Holder] = []
+        self._iterators: list[_Place] = []
+        self._codes: list[types.CodeType] = []
+        self._names = {"forward", "backward", "setup_context", "__call__", "__getitem__"}
+        self._texts: set[str] = set()  # The string constants, which may be a dict's keys.
+        self._seen: dict[int, Any] = {}  # It holds each object, lest another take its id.
+        self._globals: dict[int, tuple[dict[str, Any], set[str], bool]] = {}
+        self._namespaces: list[tuple[Any, _Place, set[str]]] = []  # With the names followed.
+        self._dicts: list[tuple[dict[Any, Any], _Place]] = []
+        self._work: collections.deque[tuple[Any, _Place]] = collections.deque()
+
+        modules = dict(module.named_modules())
+        self._seen |= {id(x): x for x in (*modules.values(), *module.parameters(), *module.buffers())}
+        for path, child in modules.items():
+            self._add_module(child, _Place(f"self.{path}".rstrip("."), "", True, False))
+        for name, value in arguments.items():
+            self._work.append((value, _Place(name, name, False, False)))
+        for generator in (random._inst, np.random.mtrand._rand):  # type: ignore[attr-defined]
+            self._work.append((generator, _Place("random", "random", False, True)))
+        while self._work:
+            while self._work:
+                self._visit(*self._work.popleft())
+            self._follow_names()
+        self._add_named_holders()
+
+    def restore(self) -> None:
+        for holder in self.holders:
+            holder.restore()
+
+    def changes(self) -> list[tuple[Holder, Any]]:
+        """Each entry that differs from the snapshot. The tape sees the writes to tensors."""
+        holders = [h for h in self.holders if not isinstance(h.target, torch.Tensor)]
+        return [(holder, key) for holder in holders for key in holder.changed_keys()]
+
+    def mentions(self, *names: str) -> bool:
+        return not self._names.isdisjoint(names)
+
+    def iterators(self) -> list[tuple[str, str]]:
+        """The path and name of each that the code may advance. Their state cannot be read."""
+        return [(p.path, p.name) for p in self._iterators if {p.name, "next"} <= self._names]
+
+    def fingerprint(self) -> list[Any]:
+        """Differs if the state does. It keeps no object alive."""
+        return [
+            {repr(key): value if is_plain(value) else id(value) for key, value in holder.contents.items()}
+            for holder in self.holders
+            if not holder.is_library
+        ]
+
+    def line_of(self, name: str) -> str | None:
+        return _line_of(name, self._codes)
+
+    def _add_module(self, module: torch.nn.Module, place: _Place) -> None:
+        self.holders.append(Holder(module, *place))
+        for key, value in vars(module).items():
+            if key != "_modules":
+                self._work.append((value, place._replace(path=f"{place.path}.{key}", name=key)))
+        self._add_class(type(module), place)
+
+    def _add_class(self, kind: type, place: _Place) -> None:
+        for owner in kind.__mro__:
+            if id(owner) not in self._seen and _is_model_class(owner):
+                self._seen[id(owner)] = owner
+                path = getattr(inspect.getmodule(owner), "__file__", None) or ""
+                outside = _Place(owner.__name__, place.name, False, is_installed(path))
+                self._namespaces.append((owner, outside, set()))
+
+    def _visit(self, value: Any, place: _Place) -> None:
+        if isinstance(value, _PLAIN):
+            return
+        if isinstance(value, type):
+            return self._add_class(value, place)
+        if id(value) in self._seen:
+            return
+        self._seen[id(value)] = value
+        if isinstance(value, types.FunctionType):
+            self._add_function(value)
+        elif isinstance(value, types.MethodType | types.BuiltinMethodType):
+            self._work += [(getattr(value, part, None), place) for part in ("__self__", "__func__")]
+        elif isinstance(value, staticmethod | classmethod | property):
+            self._work.append((getattr(value, "__func__", None) or value.fget, place))  # type: ignore[union-attr]
+        elif isinstance(value, functools.partial):
+            self._work += [(part, place) for part in (value.func, value.args, value.keywords)]
+        elif isinstance(value, random.SystemRandom):
+            pass
+        elif isinstance(value, (*_GENERATORS, torch.Tensor)):
+            self.holders.append(Holder(value, *place))
+        elif isinstance(value, np.ndarray):
+            self.holders += [Holder(value, *place)] if value.nbytes <= _MOST_ARRAY_BYTES else []
+        elif isinstance(value, dict | list | tuple | set | collections.deque):
+            self._add_container(value, place)
+        elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+            self._iterators.append(place)
+        elif isinstance(value, types.ModuleType):
+            path = getattr(value, "__file__", None)
+            if path and is_model_code(path) and not is_installed(path):
+                self._namespaces.append((value, place, set()))
+        elif _is_model_class(type(value)) or type(value).__name__.endswith("Namespace"):
+            self._namespaces.append((value, place, set()))
+            self._add_class(type(value), place)
+
+    def _add_container(self, container: Any, place: _Place) -> None:
+        if isinstance(container, dict):
+            self._dicts.append((container, place))
+        elif not isinstance(container, tuple):
+            self.holders.append(Holder(container, *place))
+        if len(container) <= _MOST_ITEMS_FOLLOWED:
+            items = container.items() if isinstance(container, dict) else enumerate(container)
+            self._work += [(v, place._replace(path=f"{place.path}[{k!r}]")) for k, v in items]
+
+    def _add_function(self, function: types.FunctionType) -> None:
+        code = function.__code__
+        is_library = is_installed(code.co_filename) or not is_model_code(code.co_filename)
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            holder = Holder(cell, name, name, False, is_library)
+            value, place = holder.contents.get(None), _Place(name, name, False, is_library)
+            if is_model_code(code.co_filename):
+                self.holders.append(holder)
+            if is_model_code(code.co_filename) or isinstance(value, types.FunctionType):
+                self._work.append((value, place))  # A decorator of PyTorch's may wrap model code.
+        if not is_model_code(code.co_filename):
+            return
+        _, names, _ = self._globals.setdefault(
+            id(function.__globals__), (function.__globals__, set(), is_library)
+        )
+        for nested in _nested_code(code):
+            self._codes.append(nested)
+            self._names.update(nested.co_names, nested.co_freevars)
+            self._texts.update(text for text in nested.co_consts if isinstance(text, str))
+            for name in sorted(_global_names(nested) - names):
+                names.add(name)
+                self._work.append((function.__globals__.get(name), _Place(name, name, False, is_library)))
+        for name, parameter in inspect.signature(function, follow_wrapped=False).parameters.items():
+            if parameter.default is not parameter.empty:
+                self._work.append((parameter.default, _Place(name, name, False, is_library)))
+
+    def _follow_names(self) -> None:
+        for namespace, place, followed in list(self._namespaces):
+            attributes = _attributes(namespace)
+            for name in sorted((self._names & attributes.keys()) - followed):
+                followed.add(name)
+                self._work.append((attributes[name], place._replace(path=f"{place.path}.{name}", name=name)))
+
+    def _add_named_holders(self) -> None:
+        """Only now is it known which names the code uses."""
+        names = frozenset(self._names)
+        for namespace, place, _ in self._namespaces:
+            self.holders.append(Holder(namespace, *place, names))
+        for entries, used, is_library in self._globals.values():
+            self.holders.append(Holder(entries, "", "", False, is_library, frozenset(used)))
+        self.holders += [Holder(entries, *place) for entries, place in self._dicts]
+
+    def settings(self) -> list[Setting]:
+        """What the code reads from outside the module, where the training loop may change it."""
+        found = []
+        for holder in self.holders:
+            is_outside = not (holder.is_in_module or holder.is_library)
+            if not is_outside or len(holder.contents) > _MOST_ITEMS_FOLLOWED:
+                continue
+            if isinstance(holder.target, dict) and holder.keys is None:
+                # Code that spells out some of a dict's keys is taken to read no others.
+                spelled = frozenset(self._texts.intersection(holder.contents))
+                holder = dataclasses.replace(holder, keys=spelled or None)
+            if holder.contents or holder.keys is None:
+                found.append(Setting(holder, self._codes))
+        return found

@@ -1,0 +1,107 @@
+"""Keeps ranks from training on different values where a plan takes them to be the same."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+from spmd._core import ShardingError
+from spmd.torch._agreement import Channel, Claim, digest
+from spmd.torch._faults import Fault, calling_line
+from spmd.torch._groups import Groups
+from spmd.torch._wrapper import local_of
+
+_THOROUGH_CALLS = 4  # Later ones compare a sample of each large input.
+_SAMPLE = 1 << 14
+
+
+class Replicas:
+    """Inputs are compared in every call. Weights are compared in the first, and after each load:
+    from then on only rounding can part them, as some GPU kernels add up in no fixed order."""
+
+    def __init__(self, channel: Channel, groups: Groups) -> None:
+        self._channel, self._groups = channel, groups
+        self._calls = 0
+        self._has_new_weights = True
+        self._loaded: dict[str, Claim] = {}
+        self._differing: set[str] = set()
+
+    def compare_whole(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Finds which of the module's tensors `joined` must take from the first rank."""
+        everyone = self._channel.processes
+        digests: dict[int, int] = {}  # Tied weights are read once.
+        for tensor in tensors.values():
+            if id(tensor) not in digests:
+                digests[id(tensor)] = -1 if tensor.is_meta else digest(tensor)
+        self._channel.post({name: Claim(digests[id(t)], everyone) for name, t in tensors.items()})
+        self._differing = set(self._channel.disagreements())
+        if not self._differing:
+            return
+        ghosts = self._channel.gather([n for n in self._differing if tensors[n].is_meta])
+        if ghosts[everyone[0]]:
+            raise ShardingError(
+                f'parallelize: "{min(ghosts[everyone[0]])}" is on the meta device on rank '
+                f"{everyone[0]}, but not on all ranks. Give that rank the weights, or none."
+            )
+        # Weights that only the first rank has loaded are meant to be sent.
+        if unmeant := self._differing.difference(*ghosts.values()):
+            warnings.warn(
+                f'parallelize: the ranks hold different values for "{min(unmeant)}" and '
+                f"{len(unmeant) - 1} more tensors, so all take those of rank {everyone[0]}. "
+                "Seed them alike before building the module.",
+                stacklevel=4,
+            )
+
+    def joined(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """A whole tensor that is the same on all ranks."""
+        if name not in self._differing:
+            return tensor
+        shared = torch.empty(tensor.shape, dtype=tensor.dtype, device=self._groups.device)
+        if not tensor.is_meta:
+            shared.copy_(tensor.detach())
+        self._groups.along(self._groups.mesh.dim_names).broadcast(shared.view(-1).view(torch.uint8))
+        return shared
+
+    def note_loaded(self, name: str, tensor: torch.Tensor) -> None:
+        self._has_new_weights = True
+        if not isinstance(tensor, DTensor):
+            self._loaded[f'the loaded weight "{name}"'] = self._claim(tensor)
+
+    def start_call(self, inputs: Mapping[str, Any], state: Mapping[str, Any]) -> None:
+        self._calls += 1
+        most = None if self._calls <= _THOROUGH_CALLS else _SAMPLE
+        claims = {f'the input "{n}"': self._claim(t, most) for n, t in inputs.items()}
+        if self._has_new_weights:
+            claims |= {f'the weight "{n}"': self._claim(t) for n, t in state.items()} | self._loaded
+        self._channel.post(claims)
+
+    def draw_seed(self) -> int:
+        """From PyTorch's own generator, so that saving its state saves the plan's randomness."""
+        return self._channel.first_ranks_number(int(torch.randint(2**62, (), device="cpu")))
+
+    def finish_call(self) -> None:
+        """By now the other ranks have long started theirs, so this seldom waits."""
+        for what, (first, second) in sorted(self._channel.disagreements().items())[:1]:
+            remedy = (
+                "Give every rank the whole batch, or pass each rank's own part as a DTensor, as in "
+                "DTensor.from_local(part, device_mesh, [Shard(0)])"
+                if what.startswith("the input")
+                else "Load the same weights on every rank"
+            )
+            cause = f"{what} differs between ranks {first} and {second}, which must hold the same"
+            raise ShardingError(f"parallelize: {Fault(calling_line(), cause, remedy)}")
+        self._has_new_weights, self._loaded = False, {}
+
+    def _claim(self, tensor: Any, most_elements: int | None = None) -> Claim:
+        replicas = self._channel.processes
+        if isinstance(tensor, DTensor):
+            placed = zip(self._groups.mesh.dim_names, tensor.placements, strict=False)
+            replicas = self._groups.processes_along([a for a, p in placed if p.is_replicate()])
+        if len(replicas) == 1:
+            return Claim(0, [dist.get_rank()])
+        return Claim(digest(local_of(tensor), most_elements, self._calls), replicas)

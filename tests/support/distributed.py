@@ -1,0 +1,81 @@
+"""What the checks on gloo processes share."""
+
+import datetime
+import functools
+import json
+import traceback
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
+
+import spmd
+from spmd.torch._module import named_leaves
+
+
+@functools.cache
+def meshes(**sizes):
+    devices = init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    return spmd.make_mesh(**sizes), devices
+
+
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def assert_same(what, got, wanted, tolerance=1e-4):
+    assert (got is None) == (wanted is None), f"{what} is {got}, not {wanted}"
+    if got is not None:
+        got, wanted = whole(got).detach(), whole(wanted).detach()
+        margin = tolerance * (wanted.abs().max().item() + 0.01)
+        torch.testing.assert_close(got, wanted, rtol=0, atol=margin, msg=lambda m: f"{what}: {m}")
+
+
+def assert_same_state(model, plain, tolerance=1e-4):
+    """Values, gradients, and which parameters are frozen."""
+    state, parameters = model.state_dict(), dict(model.named_parameters())
+    for name, tensor in plain.state_dict().items():
+        assert_same(name, state[name], tensor, tolerance)
+    for name, parameter in plain.named_parameters():
+        assert_same(f"the gradient of {name}", parameters[name].grad, parameter.grad, tolerance)
+        assert parameters[name].requires_grad == parameter.requires_grad, name
+
+
+def assert_same_step(model, plain, batches, tolerance=1e-4):
+    """Runs forward and backward on a batch each, and compares all that those leave behind."""
+    losses = [module(**batch) for module, batch in zip((model, plain), batches, strict=True)]
+    for loss in losses:
+        loss.backward()
+    assert_same("the loss", *losses, tolerance)
+    assert_same_state(model, plain, tolerance)
+    for (name, ours), (_, theirs) in zip(*(named_leaves(b, "") for b in batches), strict=True):
+        if torch.is_tensor(theirs):
+            assert_same(name, ours, theirs, tolerance)
+            assert ours.requires_grad == theirs.requires_grad, name
+            if theirs.is_leaf:
+                assert_same(f"the gradient of {name}", ours.grad, theirs.grad, tolerance)
+
+
+def descend(*models):
+    for model in models:
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        model.zero_grad()
+
+
+def run_each(checks, *args):
+    """Each check's traceback, or None. The run goes on only while the ranks stay in step."""
+    outcomes, store = dict.fromkeys(checks, "not run"), dist.distributed_c10d._get_default_store()
+    for name, check in checks.items():
+        try:
+            outcomes[name] = check(*args)
+        except (Exception, pytest.fail.Exception):
+            outcomes[name] = traceback.format_exc()
+        keys = [f"outcome/{name}/{rank}" for rank in range(dist.get_world_size())]
+        store.set(keys[dist.get_rank()], json.dumps(outcomes[name] is None))
+        try:
+            store.wait(keys, datetime.timedelta(seconds=60))
+        except RuntimeError:
+            break
+    return outcomes
