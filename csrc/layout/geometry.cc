@@ -17,6 +17,15 @@ Shape LargestShard(const Shape& shape, const Layout& layout, const Mesh& mesh) {
   return LocalShape(shape, layout, mesh, Coords(mesh.ndim(), 0));
 }
 
+bool LeavesRanksIdle(int64_t size, std::span<const Cut> cuts, const Mesh& mesh) {
+  if (size <= 0 || IsEven(cuts, size, mesh)) return false;
+  const int64_t count = mesh.size(cuts[0].axis);
+  const int64_t first = CeilDiv(size, count), last = size - first * (count - 1);
+  // The larger chunk may be the one that fails: over 4 ranks, 5 is 2, 2, 1, 0 but 4 is 1, 1, 1, 1.
+  return last <= 0 || LeavesRanksIdle(first, cuts.subspan(1), mesh) ||
+         (last != first && LeavesRanksIdle(last, cuts.subspan(1), mesh));
+}
+
 int64_t LocalSize(int64_t size, std::span<const Cut> cuts, const Mesh& mesh, const Coords& coords) {
   if (size < 0) return kUnknownSize;
   for (const Cut& cut : cuts) size = Chunk({0, size}, mesh.size(cut.axis), coords[cut.axis]).length;

@@ -24,6 +24,9 @@ inline int64_t LargestShard(int64_t size, std::span<const Cut> cuts, const Mesh&
 }
 Shape LargestShard(const Shape& shape, const Layout& layout, const Mesh& mesh);
 
+// Whether the cuts leave some rank with nothing of a dim that is known to hold something.
+bool LeavesRanksIdle(int64_t size, std::span<const Cut> cuts, const Mesh& mesh);
+
 int64_t LocalSize(int64_t size, std::span<const Cut> cuts, const Mesh& mesh, const Coords& coords);
 Shape LocalShape(const Shape& shape, const Layout& layout, const Mesh& mesh, const Coords& coords);
 

@@ -33,7 +33,7 @@ class Router {
         if (!IsEven({&cut, 1}, type.shape[cut.dim], mesh)) uneven_dims_ |= uint64_t{1} << cut.dim;
       }
     }
-    Visit(start, {}, StepKind::kSlice);
+    Visit({start, {}, StepKind::kSlice});
   }
 
   Traffic traffic() const { return best_; }
@@ -44,6 +44,7 @@ class Router {
     const Layout& layout;
     Traffic spent;
     StepKind last;
+    const State* start = nullptr;  // Of that step.
   };
 
   bool IsUneven(int dim) const { return uneven_dims_ >> dim & 1; }
@@ -142,11 +143,14 @@ class Router {
   // Each move returns whether it was possible.
   bool Go(const State& at, StepKind kind, AxisSet axes, const Layout& next) {
     if (axes.empty()) return false;
-    Traffic spent = at.spent;
+    // All-gathers in a row run as one.
     const bool merges = kind == StepKind::kAllGather && at.last == kind;
-    spent += {EstimateBytes(kind, axes, at.layout, type_, mesh_), IsCollective(kind) && !merges};
+    const State& start = merges ? *at.start : at;
+    const AxisSet all_axes = merges ? start.layout.cut_axes() - next.cut_axes() : axes;
+    Traffic spent = start.spent;
+    spent += {EstimateBytes(kind, all_axes, start.layout, next, type_, mesh_), IsCollective(kind)};
     if (best_steps_) path_.push_back({kind, axes, at.layout, next});
-    Visit(next, spent, kind);
+    Visit({next, spent, kind, &start});
     if (best_steps_) path_.pop_back();
     return true;
   }
@@ -224,11 +228,11 @@ class Router {
     }
   }
 
-  void Visit(const Layout& layout, Traffic spent, StepKind last) {
-    if (spent >= best_ || (++visits_ > kSearchBudget && found_)) return;
-    if (layout == goal_) return Arrive(spent);
+  void Visit(const State& at) {
+    const Layout& layout = at.layout;
+    if (at.spent >= best_ || (++visits_ > kSearchBudget && found_)) return;
+    if (layout == goal_) return Arrive(at.spent);
 
-    const State at = {layout, spent, last};
     const AxisSet unsettled = UnsettledAxes(layout);
     const AxisSet cut = layout.cut_axes() & unsettled, partial = layout.partial & unsettled;
     const AxisSet to_cut = goal_.cut_axes() & unsettled, to_partial = goal_.partial & unsettled;
@@ -253,7 +257,7 @@ class Router {
     if (cut.size() > 1) {
       for (int axis : cut) AllGather(at, AxisSet::Of(axis));
     }
-    if (last != StepKind::kPermute) Permute(at, (cut | to_cut) - partial);
+    if (at.last != StepKind::kPermute) Permute(at, (cut | to_cut) - partial);
   }
 
   void Arrive(Traffic spent) {
@@ -320,7 +324,7 @@ Traffic ReshardTraffic(const TensorType& type, const Layout& from, const Layout&
   if (from == to) return {};
   const AxisSet axes = DifferingAxes(from, to);
   if (const auto kind = DirectStep(type, from, to, axes, mesh)) {
-    return {EstimateBytes(*kind, axes, from, type, mesh), IsCollective(*kind)};
+    return {EstimateBytes(*kind, axes, from, to, type, mesh), IsCollective(*kind)};
   }
   return Router(type, from, to, mesh, nullptr).traffic();
 }

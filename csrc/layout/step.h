@@ -26,13 +26,15 @@ struct Step {
   Layout from, to;
 };
 
-// Bytes sent per device, by the ring algorithms, or nothing if a size or the dtype is unknown.
-// With uneven shards it is the count for the group that holds most.
+// The bytes that the busiest rank sends, by the ring algorithms, or nothing if a size or the dtype
+// is unknown. An all-gather and a reduce-scatter pad every shard to the largest.
 std::optional<int64_t> BytesSent(const Step& step, const TensorType& type, const Mesh& mesh);
 
 // The same count for ranking choices, with stand-ins for what is unknown.
-double EstimateBytes(StepKind kind, AxisSet axes, const Layout& from, const TensorType& type,
-                     const Mesh& mesh);
+double EstimateBytes(StepKind kind, AxisSet axes, const Layout& from, const Layout& to,
+                     const TensorType& type, const Mesh& mesh);
+double EstimateAllReduceBytes(AxisSet axes, const Layout& layout, const TensorType& type,
+                              const Mesh& mesh);
 
 // The estimated bytes of a tensor's largest shard.
 double EstimateShardBytes(const TensorType& type, const Layout& layout, const Mesh& mesh);

@@ -101,8 +101,9 @@ Seconds CostModel::Move(const TensorType& type, std::span<const Step> steps) {
   Seconds seconds;
   for (const Step& step : steps) {
     if (IsCollective(step.kind)) {
-      seconds.communication += Collective(
-          step.kind, step.axes, EstimateBytes(step.kind, step.axes, step.from, type, mesh_));
+      seconds.communication +=
+          Collective(step.kind, step.axes,
+                     EstimateBytes(step.kind, step.axes, step.from, step.to, type, mesh_));
     } else if (step.kind == StepKind::kPad) {
       seconds.compute += Bytes(type, step.to) / cluster_.memory_bandwidth;
     }
@@ -122,8 +123,8 @@ double CostModel::Statistics(const Signature& sig, const Strategy& strategy, boo
     const AxisSet axes = StatisticAxes(statistic, strategy, mesh_);
     if (axes.empty() || (is_backward && !statistic.has_gradient())) continue;
     const TensorType buffer = StatisticBuffer(sig, statistic, strategy, mesh_);
-    seconds += Collective(StepKind::kAllReduce, axes,
-                          EstimateBytes(StepKind::kAllReduce, axes, {}, buffer, mesh_));
+    seconds +=
+        Collective(StepKind::kAllReduce, axes, EstimateAllReduceBytes(axes, {}, buffer, mesh_));
   }
   return seconds;
 }

@@ -228,7 +228,7 @@ class Search {
 
   Traffic AllReduceTraffic(const TensorType& type, const Layout& layout, AxisSet axes) const {
     if ((axes - mesh_.unit_axes()).empty()) return {};
-    return {EstimateBytes(StepKind::kAllReduce, axes, layout, type, mesh_), 1};
+    return {EstimateAllReduceBytes(axes, layout, type, mesh_), 1};
   }
 
   // The wanted layout, with the output's own cuts along the axes that do not matter.
