@@ -299,7 +299,9 @@ void Register(const std::string& name, const py::list& params, bool takes_any_at
     }
     schema.Add(std::move(param));
   }
-  const auto describe = [held = Hold(function, "a rule")](const OpCall& op) {
+  // An op of a torch.library namespace brings its own backward.
+  const bool is_library_op = name.find('.') != name.npos && !name.starts_with("aten.");
+  const auto describe = [held = Hold(function, "a rule"), is_library_op](const OpCall& op) {
     const Nesting nesting;
     const PyOpCall call = {std::make_shared<const OpCall>(op)};
     const py::object result = (*held)(call);
@@ -308,7 +310,9 @@ void Register(const std::string& name, const py::list& params, bool takes_any_at
     if (built->call != call.call) {
       Fail("the rule returned a Signature that it built for another call.");
     }
-    return built->sig;
+    Signature sig = built->sig;
+    sig.has_opaque_backward = is_library_op;
+    return sig;
   };
   DefaultRegistry().Replace({name, {{std::move(schema), describe}}});
 }

@@ -47,10 +47,12 @@ py::object Infer(PyObject*, const FastArguments& args) {
   return Instances<PyInference>::Make(std::move(result));
 }
 
-py::list Inputs(const ShardedOp& sharded) {
+py::list Inputs(const PyInference& self) {
+  const auto& [op, mesh, strategy] = self.sharded;
   py::list specs;
-  for (int i = 0; i < sharded.op->sig.inputs.size(); ++i) {
-    specs.append(Instances<PySpec>::Make(sharded.input(i)));
+  for (int i = 0; i < op->sig.inputs.size(); ++i) {
+    specs.append(Instances<PySpec>::Make(
+        Spec{op->sig.inputs[i].type, NeededLayout(op->sig, i, strategy, self.given[i]), mesh}));
   }
   return specs;
 }
@@ -70,7 +72,9 @@ py::object AllInferences(PyObject*, const FastArguments& args) {
   py::list all;
   for (const Strategy& strategy : AllStrategies(sig, *result.sharded.mesh)) {
     result.sharded.strategy = strategy;
-    for (int i = 0; i < sig.inputs.size(); ++i) result.given[i] = InputLayout(sig, i, strategy);
+    for (int i = 0; i < sig.inputs.size(); ++i) {
+      if (sig.inputs[i].reading != Reading::kDType) result.given[i] = InputLayout(sig, i, strategy);
+    }
     all.append(PyInference(result));
   }
   return all;
@@ -134,6 +138,12 @@ py::list Placeholders(const PyInference& self) {
   return flags;
 }
 
+py::list Unread(const PyInference& self) {
+  py::list flags;
+  for (const OperandInfo& input : self.sharded.op->sig.inputs) flags.append(input.is_unread());
+  return flags;
+}
+
 // (the call, its factors as (name, kind, size, op), inputs and outputs as (name, dims), and the
 // names in each linear group).
 py::tuple SignatureOf(const PyInference& self) {
@@ -169,7 +179,7 @@ void BindInference(py::module_& module) {
   PublicClass<PyInference>(
       module, "Inference",
       "How one op runs: the specs it needs and gives, and the collectives that takes.")
-      .def_property_readonly("inputs", [](const PyInference& self) { return Inputs(self.sharded); })
+      .def_property_readonly("inputs", &Inputs)
       .def_property_readonly("outputs",
                              [](const PyInference& self) { return Outputs(self.sharded); })
       .def_property_readonly("collectives",
@@ -200,6 +210,7 @@ void BindInference(py::module_& module) {
       .def_property_readonly("_signature", &SignatureOf)
       .def_property_readonly("_kernel", &KernelOf)
       .def_property_readonly("_placeholders", &Placeholders)
+      .def_property_readonly("_unread", &Unread)
       .def("local_attrs", &LocalAttrs,
            "The attrs that differ on this rank, such as a reshape's sizes, by position or keyword "
            "as they were passed.")

@@ -95,8 +95,9 @@ class PaddleCall : public SpecCall {
     return layouts;
   }
 
-  // The inputs' attrs, nested and spaced as the inputs were, and the outputs' attrs.
-  Answer Reply(const Op& op, const Strategy& strategy) const {
+  // The inputs' attrs, nested and spaced as the inputs were, and the outputs' attrs. `given` holds
+  // the inputs' layouts, or nothing in reverse inference.
+  Answer Reply(const Op& op, const Strategy& strategy, std::span<const Layout* const> given) const {
     Answer answer;
     answer.mesh = mesh(op);
     const std::span<const Operand> operands = op.call.inputs();
@@ -107,7 +108,10 @@ class PaddleCall : public SpecCall {
       const ParamType type = params[i].type;
       const auto first = next;
       for (; next != operands.end() && next->param == i; ++next) {
-        answer.layouts.push_back(InputLayout(op.sig, next->index, strategy));
+        // A stock kernel has no stand-in, so an input that gives a shape must have the right one.
+        const bool stays = !given.empty() && op.sig.inputs[next->index].reading == Reading::kDType;
+        answer.layouts.push_back(stays ? *given[next->index]
+                                       : InputLayout(op.sig, next->index, strategy));
       }
       if (takes_outputs) {  // Paddle lists these inputs one by one, and nothing else.
         answer.nesting.resize(answer.layouts.size(), Answer::kSingle);
@@ -183,8 +187,8 @@ Answer AnswerCall(RulePtr rule, bool is_backward, const FastArguments& args) {
   const Op op(std::move(rule), call.arguments());
   const auto layouts = is_backward ? call.OutputLayouts(op) : call.Layouts(op);
   const Mesh& mesh = *call.mesh(op);
-  return call.Reply(op, is_backward ? InferBackward(op.sig, mesh, layouts)
-                                    : InferForward(op.call, op.sig, mesh, layouts));
+  if (is_backward) return call.Reply(op, InferBackward(op.sig, mesh, layouts), {});
+  return call.Reply(op, InferForward(op.call, op.sig, mesh, layouts), layouts);
 }
 
 }  // namespace spmd::python

@@ -56,6 +56,10 @@ void BindShard(py::module_& module) {
     }
     return size;
   });
+  cls.def("_input_shape", [](const Shard& self, int input) {
+    if (input < 0 || input >= self.op().sig.inputs.size()) Fail("the op has no input ", input, ".");
+    return ToList(self.input_shape(input));
+  });
   cls.def("_dims", &DimsOf).def_property_readonly("_index", &Shard::index);
   cls.def_property_readonly("_empty_reduction", [](const Shard& self) -> py::object {
     const std::optional<ReduceOp> op = self.empty_reduction();

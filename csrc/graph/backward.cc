@@ -155,6 +155,7 @@ class Differentiation {
     const Node& node = graph_.nodes()[id];
     const Signature& sig = node.op->sig;
     const Strategy& strategy = plan_.strategies[id];
+    if (sig.has_opaque_backward) return {};
     if (const auto given = training_.pending.find(id); given != training_.pending.end()) {
       return given->second;
     }

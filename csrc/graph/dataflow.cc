@@ -39,18 +39,25 @@ Dataflow::Dataflow(const Graph& graph, bool training)
       varies_(graph.values().size()),
       has_gradient_(graph.values().size()),
       is_differentiated_(graph.nodes().size()) {
-  for (int id = 0; id < std::ssize(graph.nodes()); ++id) {
-    const ValueIds& inputs = graph.nodes()[id].inputs;
-    for (int i = 0; i < inputs.size(); ++i) uses_[inputs[i]].push_back({id, i});
-  }
   FindViews();
   if (training) FindGradients();
+  for (int id = 0; id < std::ssize(graph.nodes()); ++id) {
+    const ValueIds& inputs = graph.nodes()[id].inputs;
+    for (int i = 0; i < inputs.size(); ++i) {
+      if (is_use(id, i)) uses_[inputs[i]].push_back({id, i});
+    }
+  }
+}
+
+bool Dataflow::is_use(int node, int input) const {
+  return !graph_->nodes()[node].op->sig.inputs[input].is_unread() || gives_gradient(node, input);
 }
 
 bool Dataflow::Varies(int id, int input) const {
   const Node& node = graph_->nodes()[id];
+  const Reading reading = node.op->sig.inputs[input].reading;
   return varies_[node.inputs[input]] &&
-         !InGroup(node.op->sig, input, [](const LinearGroup& group) { return group.is_unread; });
+         (reading == Reading::kValues || reading == Reading::kGradient);
 }
 
 void Dataflow::FindGradients() {
@@ -104,12 +111,13 @@ bool Dataflow::saves_input(int id, int input) const {
   const Node& node = graph_->nodes()[id];
   const Signature& sig = node.op->sig;
   if (!is_differentiated_[id] || is_view_[id] || sig.effort.saves == Effort::kOutput) return false;
+  if (sig.inputs[input].is_unread()) return false;
   if (sig.effort.saves == Effort::kIndices) return IsExact(sig.inputs[input].type.dtype);
   return !sig.inputs[input].is_addend && !InGroup(sig, input, [&](const LinearGroup& group) {
     for (int i = 0; i < node.inputs.size(); ++i) {
       if (Varies(id, i) && !group.inputs.contains(i) && !sig.inputs[i].is_addend) return false;
     }
-    return group.is_unread || group.ops.contains(ReduceOp::kSum);
+    return group.ops.contains(ReduceOp::kSum);
   });
 }
 

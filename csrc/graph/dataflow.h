@@ -16,6 +16,8 @@ class Dataflow {
   Dataflow(const Graph& graph, bool training);
 
   int loss() const { return loss_; }
+  // An unread input is no use of its value, unless it gets a gradient.
+  bool is_use(int node, int input) const;
   std::span<const Use> uses(int value) const { return uses_[value]; }
 
   bool has_gradient(int value) const { return has_gradient_[value]; }

@@ -116,7 +116,9 @@ int Graph::AddFallback(const std::string& name, const std::string& op_name,
       sig.Output("out", sig.Whole(result.shape), result.dtype);
     }
     sig.Random();  // For all we know.
-    return sig.Build();
+    Signature built = sig.Build();
+    built.has_opaque_backward = true;
+    return built;
   };
   Arguments arguments;
   for (int input : inputs) arguments.tensors.push_back(&values_[input].type);

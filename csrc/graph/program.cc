@@ -40,8 +40,9 @@ Program Schedule(const Plan& plan) {
     const Node& node = graph.nodes()[id];
     Program::Run run = {id, {}, node.outputs};
     for (int i = 0; i < node.inputs.size(); ++i) {
-      run.input_slots.push_back(
-          slot_for(id, i, node.inputs[i], InputLayout(node.op->sig, i, plan.strategies[id])));
+      const int value = node.inputs[i];
+      run.input_slots.push_back(slot_for(
+          id, i, value, NeededLayout(node.op->sig, i, plan.strategies[id], plan.layouts[value])));
     }
     for (int i = 0; i < node.outputs.size(); ++i) {
       Layout made = OutputLayout(node.op->sig, i, plan.strategies[id]);

@@ -1,7 +1,8 @@
 // Propagation has four passes:
 //
 //   1. Spread the pins' cuts through each op's factors, in both directions, until nothing changes.
-//      An axis that has not reached a value is unknown there, not replicated.
+//      An axis that has not reached a value is unknown there, not replicated. Cuts pass from an
+//      unread input only once the others have spread, and never to one.
 //   2. Going backward, keep of each value's cuts those that all its users can take, and note the
 //      axes along which a user needs it whole.
 //   3. Going forward, give each op its cheapest strategy, counting the way to those wanted layouts.
@@ -33,7 +34,11 @@ class Propagation {
   }
 
   void Run(Plan& plan) {
-    SpreadCuts();
+    SpreadCuts([](const Node&) { return true; });
+    follows_unread_ = true;
+    SpreadCuts([](const Node& node) {
+      return std::ranges::any_of(node.op->sig.inputs, &OperandInfo::is_unread);
+    });
     SettleWants();
     ChooseStrategies(plan);
     StoreOpenInputs(plan);
@@ -44,7 +49,9 @@ class Propagation {
     LayoutRefs in, out;
     for (int value : node.inputs) in.push_back(&inputs[value].layout);
     for (int value : node.outputs) out.push_back(&wants_[value].layout);
-    return Merge(node.op->sig, mesh_, in, out);
+    Strategy strategy = Merge(node.op->sig, mesh_, in, out);
+    if (follows_unread_) FollowUnread(node.op->sig, mesh_, in, strategy);
+    return strategy;
   }
 
   // Adds the offered cuts along axes that are still unknown, and says whether there were any.
@@ -66,10 +73,13 @@ class Propagation {
     return layout.cuts.size() > before;
   }
 
-  void SpreadCuts() {
+  void SpreadCuts(const auto& starts_at) {
     std::deque<int> work;
-    std::vector<bool> is_queued(graph_.nodes().size(), true);
-    for (int id = 0; id < std::ssize(graph_.nodes()); ++id) work.push_back(id);
+    std::vector<bool> is_queued(graph_.nodes().size());
+    for (int id = 0; id < std::ssize(graph_.nodes()); ++id) {
+      is_queued[id] = starts_at(graph_.nodes()[id]);
+      if (is_queued[id]) work.push_back(id);
+    }
     for (; !work.empty(); work.pop_front()) {
       const int id = work.front();
       const Node& node = graph_.nodes()[id];
@@ -82,6 +92,7 @@ class Propagation {
         }
       };
       for (int i = 0; i < node.inputs.size(); ++i) {
+        if (node.op->sig.inputs[i].is_unread()) continue;
         offer(node.inputs[i], InputLayout(node.op->sig, i, strategy));
       }
       for (int i = 0; i < node.outputs.size(); ++i) {
@@ -105,7 +116,7 @@ class Propagation {
       }
       for (int i = 0; i < node->inputs.size(); ++i) {
         const int value = node->inputs[i];
-        if (pins_[value]) continue;
+        if (pins_[value] || sig.inputs[i].is_unread()) continue;
         const Layout needed = InputLayout(sig, i, strategy);
         const AxisSet whole = (strategy.factors.cut_axes() | whole_in_outputs) - needed.cut_axes();
         Want& want = wants_[value];
@@ -127,8 +138,10 @@ class Propagation {
       LayoutRefs inputs;
       SmallVector<Want, 2> outputs;
       AxisSet cut, pending, needed_whole;
-      for (int value : node.inputs) {
+      for (int i = 0; i < node.inputs.size(); ++i) {
+        const int value = node.inputs[i];
         inputs.push_back(&latest[value]);
+        if (sig.inputs[i].is_unread()) continue;
         cut |= latest[value].cut_axes();
         pending |= latest[value].partial;
         if (!pins_[value]) needed_whole |= wants_[value].axes - wants_[value].layout.cut_axes();
@@ -140,7 +153,7 @@ class Propagation {
 
       for (int i = 0; i < node.inputs.size(); ++i) {
         Layout& layout = latest[node.inputs[i]];
-        if (layout.partial.empty()) continue;
+        if (layout.partial.empty() || sig.inputs[i].is_unread()) continue;
         if (Layout needed = InputLayout(sig, i, strategy); needed.partial.empty()) layout = needed;
       }
       for (int i = 0; i < node.outputs.size(); ++i) {
@@ -157,6 +170,7 @@ class Propagation {
       for (int i = 0; i < node.inputs.size(); ++i) {
         const int value = node.inputs[i];
         if (pins_[value] || graph_.values()[value].kind == ValueKind::kResult) continue;
+        if (node.op->sig.inputs[i].is_unread()) continue;
         const Layout needed = InputLayout(node.op->sig, i, plan.strategies[id]);
         Layout& stored = plan.layouts[value];
         if (!is_used[value]) stored = needed;
@@ -171,6 +185,7 @@ class Propagation {
   const Pinned pins_;
   std::vector<SmallVector<int, 4>> neighbors_;  // The nodes that make or use each value.
   std::vector<Want> wants_;
+  bool follows_unread_ = false;
 };
 
 }  // namespace

@@ -14,8 +14,7 @@ Signature Filled(const OpCall& op, DType dtype, bool is_random) {
   if (std::holds_alternative<int64_t>(value)) dtype = DType::kI64;
   if (op.has_input("x")) {
     dtype = op.input("x").dtype();
-    sig.Input("x", sig.Add("unread", kStat, op.input("x").shape()));
-    sig.Unread("x");
+    sig.DTypeInput("x");
   }
   sig.Output("out", sig.Map("d", op.IntList("size")), op.Get("dtype", dtype));
   sig.BindOutputShape("size");
@@ -77,6 +76,7 @@ void AddCreationRules(Registry& rules) {
   rules.Aten("empty_strided", "int[] size, int[] stride, dtype? dtype", filled);
   rules.Aten("scalar_tensor", "Scalar s, dtype? dtype", filled);
   rules.Aten("new_empty new_ones new_zeros", "Tensor self, int[] size, dtype? dtype", filled);
+  rules.Aten("new_empty_strided", "Tensor self, int[] size, int[] stride, dtype? dtype", filled);
   rules.Aten("new_full", "Tensor self, int[] size, Scalar fill_value, dtype? dtype", filled);
   rules.Aten("rand randn", "int[] size, dtype? dtype", With(Filled, DType::kF32, true));
   rules.Aten("randint", "int high, int[] size, dtype? dtype", With(Filled, DType::kI64, true));

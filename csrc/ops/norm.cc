@@ -72,6 +72,7 @@ Signature LayerNormBackward(const OpCall& op) {
   for (const char* name : {"weight", "bias"}) {
     if (op.has_input(name)) sig.Input(name, axes);
   }
+  if (op.has_input("bias")) sig.ShapeOnly("bias");
   MaskedOutput(sig, op, 0, "grad_input", {rows, axes});
   MaskedOutput(sig, op, 1, "grad_weight", axes);
   MaskedOutput(sig, op, 2, "grad_bias", axes);

@@ -84,9 +84,14 @@ Signature Overwrite(const OpCall& op) {
   const Factors dims = sig.Map("d", op.input("x").shape());
   for (const Operand& input : op.inputs()) sig.BroadcastInput(input, dims);
   sig.Output("out", dims, ResultOf(op, kFirst));
-  sig.Unread("x");
+  sig.ShapeOnly("x");
   if (op.has_input("src")) sig.LinearIn({"src"});
   return sig.Build();
+}
+
+// The probabilities are `p`, or else x.
+Signature Bernoulli(const OpCall& op) {
+  return op.has_input("p") || op.has_attr("p") ? Overwrite(op) : Pointwise(op, kFirst, kNever);
 }
 
 // Takes its dtype from an input that is otherwise unread.
@@ -94,10 +99,10 @@ Signature CastLike(const OpCall& op) {
   SignatureBuilder sig(op);
   const Factors dims = sig.Map("d", op.input("x").shape());
   sig.Input("x", dims);
-  sig.Input("other", sig.Add("unread", kStat, op.input("other").shape()));
+  sig.DTypeInput("other");
   sig.Output("out", dims, op.input("other").dtype());
   sig.LinearIn({"x"});
-  sig.Unread("other");
+  if (op.input("x").dtype() == op.input("other").dtype()) sig.effort().result = Effort::kView;
   return sig.Build();
 }
 
@@ -152,7 +157,10 @@ Registry::Describe Marked(Registry::Describe describe, bool Signature::* flag) {
       Fail("an in-place op's first operand must be a tensor of the result's shape, ",
            sig.outputs[0].type.shape, ".");
     }
-    if (sig.is_in_place) sig.outputs[0].type.dtype = sig.inputs[0].type.dtype;
+    if (sig.is_in_place) {
+      sig.outputs[0].type.dtype = sig.inputs[0].type.dtype;
+      sig.inputs[0].reading = Reading::kValues;  // No stand-in can take what is written to it.
+    }
     return sig;
   };
 }
@@ -326,7 +334,14 @@ void AddAtenUnary(Registry& rules) {
   table.Aten("uniform", "Tensor self, float from=0, float to=1", Random(Overwrite));
   rules.Aten("normal_functional", "Tensor self, float mean=0, float std=1", Random(Overwrite));
   table.Aten("exponential", "Tensor self, float lambd=1", Random(Overwrite));
-  table.Aten("bernoulli", "Tensor self, Operand? p", random);
+  table.Aten("cauchy", "Tensor self, float median=0, float sigma=1", Random(Overwrite));
+  table.Aten("log_normal", "Tensor self, float mean=1, float std=2", Random(Overwrite));
+  table.Aten("geometric", "Tensor self, float p", Random(Overwrite));
+  table.Aten("random", "Tensor self, int? to", Random(Overwrite));
+  table.Aten("random", "Tensor self, int from, int? to", Random(Overwrite));
+  rules.Aten("randint_like", "Tensor self, int high, dtype? dtype", Random(Overwrite));
+  rules.Aten("randint_like", "Tensor self, int low, int high, dtype? dtype", Random(Overwrite));
+  table.Aten("bernoulli", "Tensor self, Operand? p", Random(Bernoulli));
   rules.Aten("poisson", kUnary, random);
   table.Aten("dropout", "Tensor input, float p, bool train", [random](const OpCall& op) {
     Signature sig = random(op);

@@ -75,6 +75,7 @@ Signature PoolBackward(const OpCall& op, int count) {
   }
   sig.Output("grad_input", {planes, sig.Whole(x.shape().from(planes.size()))}, x.dtype());
   sig.LinearIn({"grad_output"});
+  sig.ShapeOnly(x);
   return sig.Build();
 }
 

@@ -21,7 +21,7 @@ Signature Expand(const OpCall& op) {
   sig.LinearIn({x}, ReduceOps::Any());
   if (op.has_input("y")) {
     sig.Input("y", dims);
-    sig.Unread("y");
+    sig.ShapeOnly("y");
   }
   if (!op.IntList("size").empty()) sig.BindOutputShape("size");
   return sig.Build();

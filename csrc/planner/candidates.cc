@@ -132,10 +132,13 @@ void Candidates::SpreadOrigins() {
     const Signature& sig = node.op->sig;
     Origin origin = kBookkeeping;
     for (int value : node.outputs) origin = std::max(origin, origins_[value]);
-    for (int value : node.inputs) origin = std::max(origin, origins_[value]);
+    bool takes_indices = false;
+    for (int i = 0; i < node.inputs.size(); ++i) {
+      if (sig.inputs[i].reading == Reading::kDType) continue;
+      origin = std::max(origin, origins_[node.inputs[i]]);
+      takes_indices |= graph_.values()[node.inputs[i]].kind == ValueKind::kInput;
+    }
     // An embedding turns indices into data, and a real product is never bookkeeping.
-    const bool takes_indices = std::ranges::any_of(
-        node.inputs, [&](int value) { return graph_.values()[value].kind == ValueKind::kInput; });
     const bool is_product =
         Multiplies(sig) && std::ranges::any_of(sig.factors, [](const FactorInfo& factor) {
           return factor.kind == FactorKind::kReduce && factor.size > 1;
@@ -161,7 +164,9 @@ void Candidates::FindStrides() {
         }
       }
     };
-    for (int i = 0; i < node.inputs.size(); ++i) spread(sig.inputs[i], node.inputs[i]);
+    for (int i = 0; i < node.inputs.size(); ++i) {
+      if (flow_.is_use(id, i)) spread(sig.inputs[i], node.inputs[i]);
+    }
     for (int i = 0; i < node.outputs.size(); ++i) spread(sig.outputs[i], node.outputs[i]);
   }
 }
@@ -191,7 +196,9 @@ void Candidates::SpreadStride(int start, Cut start_cut) {
         }
       }
     };
-    for (int i = 0; i < node.inputs.size(); ++i) project(sig.inputs[i], node.inputs[i]);
+    for (int i = 0; i < node.inputs.size(); ++i) {
+      if (flow_.is_use(id, i)) project(sig.inputs[i], node.inputs[i]);
+    }
     for (int i = 0; i < node.outputs.size(); ++i) project(sig.outputs[i], node.outputs[i]);
   };
   while (!work.empty() && !is_useless) {
@@ -288,7 +295,8 @@ std::vector<Candidate> Candidates::ListFor(int id, const Strategy* seed) const {
   }
 
   // Putting off the sum of a partial gradient pays only on the way to a weight.
-  const bool may_put_off = flow_.is_differentiated(id) && origins_[node.outputs[0]] == kWeights;
+  const bool may_put_off = flow_.is_differentiated(id) && origins_[node.outputs[0]] == kWeights &&
+                           !sig.has_opaque_backward;
   std::vector<Candidate> list;
   for (const Strategy& strategy : strategies) {
     const size_t first = list.size();

@@ -10,7 +10,7 @@ bool Contracts(const Signature& sig) {
   const bool is_exact = IsExact(sig.outputs[0].type.dtype);
   for (int factor = 0; factor < sig.factors.size(); ++factor) {
     const auto has_it = [&](const OperandInfo& input) {
-      return input.Has(factor) && IsExact(input.type.dtype) == is_exact;
+      return input.Has(factor) && !input.is_unread() && IsExact(input.type.dtype) == is_exact;
     };
     if (sig.factors[factor].kind == FactorKind::kReduce &&
         std::ranges::count_if(sig.inputs, has_it) > 1) {
@@ -138,6 +138,7 @@ Seconds CostModel::Forward(const Graph& graph, const Dataflow& flow, int node,
     written += Bytes(sig.outputs[i].type, OutputLayout(sig, i, strategy));
   }
   for (int i = 0; i < sig.inputs.size(); ++i) {
+    if (sig.inputs[i].is_unread()) continue;
     const double bytes = Bytes(sig.inputs[i].type, InputLayout(sig, i, strategy));
     read += IsTable(sig, sig.inputs[i]) ? std::min(bytes, written) : bytes;
   }

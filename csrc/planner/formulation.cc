@@ -90,7 +90,9 @@ Formulation::PortsPtr Formulation::PortsOf(int id, int operand, bool is_output) 
 
 void Formulation::AddNode(int id) {
   const Node& node = graph_.nodes()[id];
-  for (int value : node.inputs) {
+  for (int i = 0; i < node.inputs.size(); ++i) {
+    if (!flow_.is_use(id, i)) continue;
+    const int value = node.inputs[i];
     const bool is_open_bookkeeping =
         setting_.candidates.is_bookkeeping(value) && !setting_.pins[value];
     if (givers_[value].variable < 0 && !is_open_bookkeeping) Share(value, AddSource(value));
@@ -115,14 +117,18 @@ void Formulation::AddNode(int id) {
 
   for (int i = 0; i < node.inputs.size(); ++i) {
     const int value = node.inputs[i];
-    if (givers_[value].variable < 0) continue;
+    if (givers_[value].variable < 0 || !flow_.is_use(id, i)) continue;
+    const End taker = {variable, PortsOf(id, i, false)};
+    if (node.op->sig.inputs[i].is_unread()) {
+      Connect(value, givers_[value], taker, kUnread);
+      continue;
+    }
     // A parameter is gathered on the way to its hub or not at all, so that it can be dropped.
     const bool is_gathering = variables_[givers_[value].variable].role == kGathering;
     const Freedom freedom = is_gathering && flow_.uses(value).size() == 1 ? kUnchanged : kLocal;
     const bool is_weight =
         IsParameter(roots_[value]) && !setting_.candidates.recipe() && !setting_.pins[value];
-    Connect(value, givers_[value], {variable, PortsOf(id, i, false)},
-            is_gathering || is_weight ? freedom : kAny);
+    Connect(value, givers_[value], taker, is_gathering || is_weight ? freedom : kAny);
   }
   for (int i = 0; i < node.outputs.size(); ++i) {
     Share(node.outputs[i], {variable, PortsOf(id, i, true)});
@@ -175,7 +181,11 @@ Formulation::End Formulation::AddHub(int value, const End& giver) {
                       ? table.IndexOf(*setting_.pins[value])
                       : -1;
   std::vector<PortsPtr> neighbors;
-  if (!IsParameter(value)) neighbors.push_back(giver.ports);
+  // A parameter that no user reads may stay as it is stored.
+  const bool is_read = std::ranges::any_of(flow_.uses(value), [&](const Dataflow::Use& use) {
+    return !graph_.nodes()[use.node].op->sig.inputs[use.input].is_unread();
+  });
+  if (!IsParameter(value) || !is_read) neighbors.push_back(giver.ports);
   int block = -1;
   for (const auto& [node, input] : flow_.uses(value)) {
     neighbors.push_back(PortsOf(node, input, false));
@@ -233,7 +243,8 @@ void Formulation::Connect(int value, const End& giver, const End& taker, Freedom
       for (int j = 0; j < to.count; ++j) {
         const Port &given = giver.ports->ports[i], &taken = taker.ports->ports[j];
         if (freedom == kUnchanged && given != taken) continue;
-        const LayoutTable::Route forward = table.Between(given.layout, taken.layout);
+        const LayoutTable::Route forward =
+            table.Between(given.layout, freedom == kUnread ? given.layout : taken.layout);
         if (freedom == kLocal && !forward.is_local) continue;
         const double backward = taken.gradient == Port::kNone
                                     ? 0

@@ -67,8 +67,8 @@ class Formulation {
     int variable = -1;
     PortsPtr ports;
   };
-  // What an edge lets the tensor do on its way forward.
-  enum Freedom { kAny, kLocal, kUnchanged };
+  // What an edge lets the tensor do on its way forward. Along some, only a gradient travels.
+  enum Freedom { kAny, kLocal, kUnchanged, kUnread };
 
   static PortsPtr MakePorts(const LayoutTable& table, std::vector<Port> ports);
   int AddVariable(Variable variable, const Table& costs = {});

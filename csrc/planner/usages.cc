@@ -61,6 +61,10 @@ Table Formulation::NodeUsage(const Variable& variable, int moment) {
   };
   for (int i = 0; i < node.inputs.size(); ++i) {
     const int value = node.inputs[i], maker = graph_.values()[value].node;
+    if (node.op->sig.inputs[i].is_unread()) {
+      weights.push_back({1.0 * (is_running && flow_.gives_gradient(id, i)), 0});
+      continue;
+    }
     double held = flow_.saves_input(id, i) ? share(value) / savers_[roots_[value]] : 0;
     double checkpoint = 0;
     if (is_running) {

@@ -191,9 +191,13 @@ void SignatureBuilder::Kernel(std::string_view name, const Factors& factors, Int
   for (int id : sig_.kernel.factors) sig_.factors[id].stock_kernel = false;
 }
 
-void SignatureBuilder::Unread(InputRef input) {
-  LinearIn({input}, ReduceOps::Any());
-  sig_.linear_groups.back().is_unread = true;
+void SignatureBuilder::SetReading(InputRef input, Reading reading) {
+  sig_.inputs[Resolve(input).index].reading = reading;
+}
+
+void SignatureBuilder::DTypeInput(InputRef input) {
+  WholeInput(input);
+  SetReading(input, Reading::kDType);
 }
 
 void SignatureBuilder::BindOutputShape(const ParamName& param) {
@@ -239,7 +243,6 @@ void SignatureBuilder::FailDropped(int factor) const {
 // another dtype.
 void SignatureBuilder::DropNonLinearCasts() {
   for (LinearGroup& group : sig_.linear_groups) {
-    if (group.is_unread) continue;
     for (int input : group.inputs) {
       const DType from = sig_.inputs[input].type.dtype;
       if (from == DType::kBool) {

@@ -107,8 +107,12 @@ class SignatureBuilder {
   void BindOutputShape(const ParamName& param);
   // Names the sharded kernel that runs when one of `factors` is cut.
   void Kernel(std::string_view name, const Factors& factors, Ints options = {});
-  // The op reads only this input's shape, so the input may be partial.
-  void Unread(InputRef input);
+  // The op reads only this input's shape and dtype.
+  void ShapeOnly(InputRef input) { SetReading(input, Reading::kShape); }
+  // The same, but the input gets a gradient.
+  void GradientOnly(InputRef input) { SetReading(input, Reading::kGradient); }
+  // Binds an input of which the op reads only the dtype.
+  void DTypeInput(InputRef input);
   // The op does `scale` multiply-adds for each index of `factors`.
   void Multiplies(const Factors& factors, double scale = 1);
   // Backward keeps a tensor of this input's shape.
@@ -130,6 +134,7 @@ class SignatureBuilder {
   SmallVector<int, 4> Members(Factor factor) const;
   void AddParts(OperandInfo& operand, int dim, Factor factor);
   void BindInput(InputRef input, const Factors& dims, int broadcast_count);
+  void SetReading(InputRef input, Reading reading);
   void BindSize(const Operand& input, int dim, Factor factor);
   void Locate(OperandInfo& operand, int input, Uses& uses);
   [[noreturn]] void FailDropped(int factor) const;

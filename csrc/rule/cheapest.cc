@@ -31,7 +31,7 @@ constexpr Score kWorst = {.traffic = {std::numeric_limits<double>::infinity(), 0
 bool RunsAsGiven(const Signature& sig, const Strategy& strategy, const Situation& situation) {
   for (int i = 0; i < sig.inputs.size(); ++i) {
     const Layout& given = *situation.inputs[i];
-    Layout needed = InputLayout(sig, i, strategy);
+    Layout needed = NeededLayout(sig, i, strategy, given);
     if (sig.inputs[i].is_addend) needed.Erase(needed.partial - given.partial);
     if (needed != given) return false;
   }
@@ -43,6 +43,7 @@ std::optional<Strategy> AsGiven(const Signature& sig, const Mesh& mesh,
                                 const Situation& situation) {
   Strategy strategy;
   for (int i = 0; i < sig.inputs.size(); ++i) {
+    if (sig.inputs[i].is_unread()) continue;
     for (const Cut& given : situation.inputs[i]->cuts) {
       const std::optional<Cut> cut = ToFactor(sig, sig.inputs[i], given);
       if (!cut) return std::nullopt;
@@ -51,25 +52,24 @@ std::optional<Strategy> AsGiven(const Signature& sig, const Mesh& mesh,
   }
   if (!IsLegal(sig, strategy, mesh)) return std::nullopt;
   for (int i = 0; i < sig.inputs.size(); ++i) {
-    TryCarry(sig, strategy, i, *situation.inputs[i], mesh);
+    if (!sig.inputs[i].is_unread()) TryCarry(sig, strategy, i, *situation.inputs[i], mesh);
   }
   if (!RunsAsGiven(sig, strategy, situation)) return std::nullopt;
   return strategy;
 }
 
-// Slicing the inputs is free, so outputs may as well be made in the layout that is wanted.
-void SliceTowardWants(const Signature& sig, const Mesh& mesh, std::span<const Want> wants,
-                      Strategy& strategy) {
-  for (size_t i = 0; i < wants.size(); ++i) {
-    AxisSet axes;
-    for (const Cut& wanted : wants[i].layout.cuts) {
-      const std::optional<Cut> cut = ToFactor(sig, sig.outputs[i], wanted);
-      if (!cut || sig.factors[cut->dim].kind != FactorKind::kMap) continue;
-      const auto needs_statistic = [&](const Statistic& s) { return s.over.contains(cut->dim); };
-      if (std::ranges::none_of(sig.statistics, needs_statistic)) axes.add(wanted.axis);
-    }
-    Adopt(sig, strategy, sig.outputs[i], wants[i].layout, mesh, axes);
+// Slicing the inputs is free, so an operand may as well have those of `layout`'s cuts that lead to
+// no collective.
+void SliceToward(const Signature& sig, const Mesh& mesh, const OperandInfo& operand,
+                 const Layout& layout, Strategy& strategy) {
+  AxisSet axes;
+  for (const Cut& wanted : layout.cuts) {
+    const std::optional<Cut> cut = ToFactor(sig, operand, wanted);
+    if (!cut || sig.factors[cut->dim].kind != FactorKind::kMap) continue;
+    const auto needs_statistic = [&](const Statistic& s) { return s.over.contains(cut->dim); };
+    if (std::ranges::none_of(sig.statistics, needs_statistic)) axes.add(wanted.axis);
   }
+  Adopt(sig, strategy, operand, layout, mesh, axes);
 }
 
 class Search {
@@ -113,6 +113,7 @@ class Search {
           ". Reshard that input first, or use the op's out-of-place form.");
     }
     for (int i = 0; i < sig_.inputs.size(); ++i) {
+      if (sig_.inputs[i].is_unread()) continue;
       Adopt(sig_, best, sig_.inputs[i], *situation_.inputs[i], mesh_, mesh_.unit_axes());
     }
     return best;
@@ -139,6 +140,7 @@ class Search {
       }
     };
     for (int i = 0; i < sig_.inputs.size(); ++i) {
+      if (sig_.inputs[i].is_unread()) continue;
       const Layout& given = *situation_.inputs[i];
       add_cut(sig_.inputs[i], given);
       for (int group = 0; group < sig_.linear_groups.size(); ++group) {
@@ -195,6 +197,7 @@ class Search {
     }
     for (int i = 0; i < sig_.inputs.size(); ++i) {
       if (score.traffic > rival.traffic) return kWorst;
+      if (sig_.inputs[i].is_unread()) continue;
       const Layout needed = InputLayout(sig_, i, strategy);
       if (i == 0 && sig_.is_in_place &&
           !(DifferingAxes(*situation_.inputs[0], needed) - mesh_.unit_axes()).empty()) {
@@ -260,7 +263,7 @@ Strategy Merge(const Signature& sig, const Mesh& mesh, std::span<const Layout* c
   };
   SmallVector<Claim, 6> claims;
   const auto add = [&](const OperandInfo& operand, const Layout* layout) {
-    if (layout->cuts.empty()) return;
+    if (layout->cuts.empty() || operand.is_unread()) return;
     const double bytes = EstimateShardBytes(operand.type, Layout(), mesh);
     int index = claims.size();
     while (index > 0 && claims[index - 1].bytes < bytes) --index;
@@ -276,12 +279,21 @@ Strategy Merge(const Signature& sig, const Mesh& mesh, std::span<const Layout* c
   return strategy;
 }
 
-Strategy Cheapest(const Signature& sig, const Mesh& mesh, const Situation& situation) {
-  if (std::optional<Strategy> strategy = AsGiven(sig, mesh, situation)) {
-    SliceTowardWants(sig, mesh, situation.outputs, *strategy);
-    return *std::move(strategy);
+void FollowUnread(const Signature& sig, const Mesh& mesh, std::span<const Layout* const> inputs,
+                  Strategy& strategy) {
+  for (int i = 0; i < sig.inputs.size(); ++i) {
+    if (sig.inputs[i].is_unread()) SliceToward(sig, mesh, sig.inputs[i], *inputs[i], strategy);
   }
-  return Search(sig, mesh, situation).Run();
+}
+
+Strategy Cheapest(const Signature& sig, const Mesh& mesh, const Situation& situation) {
+  std::optional<Strategy> strategy = AsGiven(sig, mesh, situation);
+  for (size_t i = 0; strategy && i < situation.outputs.size(); ++i) {
+    SliceToward(sig, mesh, sig.outputs[i], situation.outputs[i].layout, *strategy);
+  }
+  if (!strategy) strategy = Search(sig, mesh, situation).Run();
+  if (situation.outputs.empty()) FollowUnread(sig, mesh, situation.inputs, *strategy);
+  return *std::move(strategy);
 }
 
 }  // namespace spmd

@@ -21,12 +21,18 @@ struct Situation {
 };
 
 // Inputs that are legal as they stand never move. Otherwise the result is the strategy that sends
-// the fewest bytes, counting a pending reduction as an all-reduce.
+// the fewest bytes, counting a pending reduction as an all-reduce. If no output is wanted in any
+// layout, it follows the unread inputs.
 Strategy Cheapest(const Signature& sig, const Mesh& mesh, const Situation& situation);
 
 // A strategy made of the operands' own cuts, the largest operand choosing first. It needs no
-// search, and is the cheapest one unless they conflict. `outputs` may be empty.
+// search, and is the cheapest one unless they conflict. `outputs` may be empty. Unread inputs have
+// no say.
 Strategy Merge(const Signature& sig, const Mesh& mesh, std::span<const Layout* const> inputs,
                std::span<const Layout* const> outputs);
+
+// Takes over the cuts of unread inputs where they cost nothing, as `zeros_like` does.
+void FollowUnread(const Signature& sig, const Mesh& mesh, std::span<const Layout* const> inputs,
+                  Strategy& strategy);
 
 }  // namespace spmd

@@ -104,7 +104,8 @@ std::string ExplainInference(const ShardedOp& sharded, std::span<const Layout> g
   for (int i = 0; i < sig.inputs.size(); ++i) {
     const Spec needed = sharded.input(i);
     text += Cat("\n  ", sharded.op->InputName(i), ": ", FormatSpec(needed.type, given[i], &mesh));
-    if (needed.layout == given[i]) continue;
+    if (sig.inputs[i].is_unread()) text += " (its values are not read)";
+    if (sig.inputs[i].is_unread() || needed.layout == given[i]) continue;
     sharded.AppendMoves(collectives, i, given[i]);
     text += Cat(" -> ", FormatSpec(needed.type, needed.layout, &mesh),
                 shown == collectives.size() ? " (local)" : "");

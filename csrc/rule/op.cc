@@ -32,6 +32,7 @@ void AppendCollectives(std::vector<Collective>& out, std::span<const Step> steps
 
 void ShardedOp::AppendMoves(std::vector<Collective>& out, int i, const Layout& given,
                             const std::string& node) const {
+  if (op->sig.inputs[i].is_unread()) return;
   const Spec needed = input(i);
   for (const Step& step : ReshardSteps(needed.type, given, needed.layout, *mesh)) {
     if (!IsCollective(step.kind)) continue;

@@ -87,7 +87,10 @@ Strategy InferForward(const OpCall& call, const Signature& sig, const Mesh& mesh
   const bool may_refuse = std::ranges::any_of(sig.factors, &FactorInfo::refusal);
   for (int i = 0; i < sig.inputs.size(); ++i) {
     if (may_refuse) CheckRefusals(call, sig, mesh, i, *inputs[i]);
-    claims.Add(sig.inputs[i], *inputs[i]);
+    if (!sig.inputs[i].is_unread()) claims.Add(sig.inputs[i], *inputs[i]);
+  }
+  for (int i = 0; i < sig.inputs.size(); ++i) {
+    if (sig.inputs[i].is_unread()) claims.Add(sig.inputs[i], *inputs[i]);
   }
   Strategy strategy = claims.Settle();
   if (sig.paddle.keeps_partial) TryCarry(sig, strategy, 0, *inputs[0], mesh);

@@ -51,6 +51,14 @@ struct Part {
   int64_t blocks;
 };
 
+// What an op needs of an input. One whose values it does not read never moves.
+enum class Reading : uint8_t {
+  kValues,
+  kShape,     // And its dtype. The kernel gets a stand-in of the shape that its factors give it.
+  kDType,     // It shares no factor with another operand.
+  kGradient,  // As kShape, but backward gives it a gradient, laid out as its factors say.
+};
+
 struct OperandInfo {
   OperandInfo() {}  // Spares zeroing the inline buffers.
 
@@ -59,7 +67,9 @@ struct OperandInfo {
   SmallVector<Part, 6> parts;   // By dim, then outermost first. A broadcast dim has none.
   bool is_addend = false;       // An input to count once when the output is partial.
   bool is_placeholder = false;  // An output with no data, which is always replicated.
+  Reading reading = Reading::kValues;
 
+  bool is_unread() const { return reading != Reading::kValues; }
   bool Has(int factor) const {
     return std::ranges::find(parts, factor, &Part::factor) != parts.end();
   }
@@ -86,7 +96,6 @@ class ReduceOps {
 struct LinearGroup {
   SmallVector<int, 4> inputs;
   ReduceOps ops;
-  bool is_unread = false;  // The op reads only the input's shape, so the outputs are not partial.
 };
 
 // An all-reduce inside the op, over the axes that cut the factors `over`.
@@ -167,6 +176,8 @@ struct Signature {
   bool is_in_place = false;  // The output is the first input, so neither can change layout.
   bool is_random = false;    // Replicas must draw alike, and shards differently.
   bool stops_gradient = false;
+  // Backward may be written by hand, and so be non-linear in the gradient that it is given.
+  bool has_opaque_backward = false;
   Effort effort;
   PaddleHabits paddle;
 

@@ -23,11 +23,7 @@ Layout CutsOfOperand(const OperandInfo& operand, const Strategy& strategy) {
 // Makes `layout` partial wherever `output` is.
 void MarkPending(const Signature& sig, const OperandInfo& output, const Strategy& strategy,
                  Layout& layout) {
-  AxisSet carried;
-  for (int axis : strategy.factors.partial) {
-    if (!sig.linear_groups[strategy.group[axis]].is_unread) carried.add(axis);
-  }
-  layout.SetPartial(carried, strategy.factors.op);
+  layout.SetPartial(strategy.factors.partial, strategy.factors.op);
   for (const Cut& cut : strategy.factors.cuts) {
     const FactorInfo& factor = sig.factors[cut.dim];
     if (factor.leaves_partial() && !output.Has(cut.dim)) {
@@ -58,6 +54,15 @@ bool IsLegal(const Signature& sig, const Strategy& strategy, const Mesh& mesh) {
     }
   }
   return !sig.is_in_place || InputLayout(sig, 0, strategy) == OutputLayout(sig, 0, strategy);
+}
+
+AxisSet AxesThatBlockGradients(const Signature& sig, const Strategy& strategy, const Mesh& mesh) {
+  AxisSet axes = strategy.factors.op == ReduceOp::kSum ? AxisSet() : strategy.factors.partial;
+  for (const Cut& cut : strategy.factors.cuts) {
+    const FactorInfo& factor = sig.factors[cut.dim];
+    if (factor.leaves_partial() && factor.op != ReduceOp::kSum) axes.add(cut.axis);
+  }
+  return axes - mesh.unit_axes();
 }
 
 Layout InputLayout(const Signature& sig, int input, const Strategy& strategy) {
@@ -139,24 +144,28 @@ std::optional<Strategy> StrategyWith(const Signature& sig, const Mesh& mesh,
       if (cut && !strategy.factors.Find(cut->axis)) strategy.factors.Insert(*cut, mesh);
     }
   };
-  for (int i = 0; i < sig.inputs.size(); ++i) take_cuts(sig.inputs[i], inputs[i]);
+  for (int i = 0; i < sig.inputs.size(); ++i) {
+    if (!sig.inputs[i].is_unread()) take_cuts(sig.inputs[i], inputs[i]);
+  }
   for (int i = 0; i < sig.outputs.size(); ++i) take_cuts(sig.outputs[i], outputs[i]);
-  for (int axis : mesh.axes() - strategy.factors.cut_axes()) {
+  Layout pending;
+  for (const Layout& output : outputs) {
+    if (!output.partial.empty()) pending.SetPartial(pending.partial | output.partial, output.op);
+  }
+  for (int axis : pending.partial - strategy.factors.cut_axes()) {
     for (int group = 0; group < sig.linear_groups.size(); ++group) {
       const auto& members = sig.linear_groups[group].inputs;
-      bool matches = !members.empty();
+      bool matches = !members.empty() && sig.linear_groups[group].ops.contains(pending.op);
       for (int i = 0; i < sig.inputs.size(); ++i) {
-        matches &=
-            sig.inputs[i].is_addend || inputs[i].partial.contains(axis) == members.contains(i);
+        matches &= sig.inputs[i].is_addend || sig.inputs[i].is_unread() ||
+                   inputs[i].partial.contains(axis) == members.contains(i);
       }
-      if (matches && sig.linear_groups[group].ops.contains(inputs[members[0]].op)) {
-        strategy.Carry(axis, group, inputs[members[0]].op);
-      }
+      if (matches) strategy.Carry(axis, group, pending.op);
     }
   }
   bool matches = IsLegal(sig, strategy, mesh);
   for (int i = 0; matches && i < sig.inputs.size(); ++i) {
-    matches = InputLayout(sig, i, strategy) == inputs[i];
+    matches = NeededLayout(sig, i, strategy, inputs[i]) == inputs[i];
   }
   for (int i = 0; matches && i < sig.outputs.size(); ++i) {
     matches = OutputLayout(sig, i, strategy) == outputs[i];

@@ -24,7 +24,17 @@ struct Strategy {
 // The one judge of strategies, for inference and planning alike.
 bool IsLegal(const Signature& sig, const Strategy& strategy, const Mesh& mesh);
 
+// The axes along which the op takes or gives a pending max, min or product. No gradient passes
+// through those, so an op that is differentiated must have none.
+AxisSet AxesThatBlockGradients(const Signature& sig, const Strategy& strategy, const Mesh& mesh);
+
+// For an unread input, this is the layout of its stand-in and of its gradient.
 Layout InputLayout(const Signature& sig, int input, const Strategy& strategy);
+// The layout that an input must be brought to from `given`. An unread one stays as it is.
+inline Layout NeededLayout(const Signature& sig, int input, const Strategy& strategy,
+                           const Layout& given) {
+  return sig.inputs[input].is_unread() ? given : InputLayout(sig, input, strategy);
+}
 Layout OutputLayout(const Signature& sig, int output, const Strategy& strategy);
 
 // An operand's cut as a cut of a factor, or nothing if it lies within none.
@@ -41,7 +51,8 @@ void TryCarry(const Signature& sig, Strategy& strategy, int input, const Layout&
 void Adopt(const Signature& sig, Strategy& strategy, const OperandInfo& operand,
            const Layout& layout, const Mesh& mesh, AxisSet axes);
 
-// The strategy under which the operands have just these layouts, if there is one.
+// The strategy under which the operands have just these layouts, if there is one. Unread inputs
+// may have any.
 std::optional<Strategy> StrategyWith(const Signature& sig, const Mesh& mesh,
                                      std::span<const Layout> inputs,
                                      std::span<const Layout> outputs);

@@ -80,8 +80,8 @@ def uses(plan: Plan) -> dict[str, tuple[str, str]]:
     names = plan.graph._core.value_names()
     found: dict[str, tuple[str, str]] = {}
     for entry, op in zip(plan.graph._entries, program.ops(plan._core), strict=True):
-        for value, spec in zip(entry.inputs, op.inputs, strict=True):
-            if plan.graph._core.kind(value) == "parameter":
+        for value, spec, is_unread in zip(entry.inputs, op.inputs, op._unread, strict=True):
+            if plan.graph._core.kind(value) == "parameter" and not is_unread:
                 found.setdefault(names[value], (str(spec.layout), str(op.outputs[0].layout)))
     return found
 

@@ -36,7 +36,8 @@ def _cuts_that_work(example: Example) -> Iterator[str]:
     if plain._is_random or plain._is_in_place:
         return
     known = {tuple(str(spec._reduced) for spec in op.inputs) for op in offered}
-    choices = [[spec, *_cuts(spec, mesh)] for spec in plain.inputs]
+    operands = zip(plain.inputs, plain._unread, strict=True)
+    choices = [[spec] if is_unread else [spec, *_cuts(spec, mesh)] for spec, is_unread in operands]
     for specs in itertools.islice(itertools.product(*choices), _MOST_CUTS_TRIED):
         if tuple(map(str, specs)) in known:
             continue

@@ -36,6 +36,10 @@ class Arrays:
     def full(self, shape: Sequence[int], value: float, dtype: str) -> Array:
         return np.full(shape, value, dtype)
 
+    def stand_in(self, array: Array, shape: Sequence[int]) -> Array:
+        """An array of the same dtype and of this shape, which takes no memory."""
+        return np.broadcast_to(np.zeros((), array.dtype), shape)
+
     def sum(self, array: Array, dims: tuple[int, ...]) -> Array:
         """Keeps the dims, as `max` does. No dims means no reduction."""
         return np.asarray(array.sum(dims, keepdims=True))

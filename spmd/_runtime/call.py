@@ -81,6 +81,10 @@ class Local:
         self.is_idle = (has_no_terms or is_empty) and not op._statistics
         self._parameters = op._parameters
         self._operands = op._operands
+        # An unread input is not moved, so its shard may not have the shape that the kernel needs.
+        self._unread_shapes = {
+            i: self.shard._input_shape(i) for i, is_unread in enumerate(op._unread) if is_unread
+        }
         self._unplaced = call.replacing(op.local_attrs(rank))
 
     def input(self, name: str) -> Array:
@@ -97,7 +101,13 @@ class Local:
     def placed(self, inputs: Sequence[Array] | None = None, **attrs: Any) -> Call:
         """The op's own call on this rank's inputs, or on others, with some attrs changed."""
         changes = {self._parameters[name][0]: value for name, value in attrs.items()}
-        for (name, element), array in zip(self._operands, inputs or self.inputs, strict=True):
+        arrays = list(inputs or self.inputs)
+        for i, needed in self._unread_shapes.items():
+            held = list(arrays[i].shape)
+            shape = [own if size < 0 else size for size, own in zip(needed, held, strict=True)]
+            if shape != held:
+                arrays[i] = self.xp.stand_in(arrays[i], shape)
+        for (name, element), array in zip(self._operands, arrays, strict=True):
             place = self._parameters[name][0]
             if element < 0:
                 changes[place] = array

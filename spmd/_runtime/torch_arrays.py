@@ -37,6 +37,9 @@ class TorchArrays(Arrays):
     def full(self, shape: Sequence[int], value: float, dtype: str) -> Array:
         return torch.full(list(shape), value, dtype=getattr(torch, dtype))
 
+    def stand_in(self, array: Array, shape: Sequence[int]) -> Array:
+        return array.new_zeros(()).expand(list(shape))
+
     def sum(self, array: Array, dims: tuple[int, ...]) -> Array:
         return array.sum(dims, keepdim=True) if dims else array
 
