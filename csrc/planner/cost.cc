@@ -10,7 +10,7 @@ bool Contracts(const Signature& sig) {
   const bool is_exact = IsExact(sig.outputs[0].type.dtype);
   for (int factor = 0; factor < sig.factors.size(); ++factor) {
     const auto has_it = [&](const OperandInfo& input) {
-      return input.Has(factor) && IsExact(input.type.dtype) == is_exact;
+      return input.Has(factor) && !input.is_unread() && IsExact(input.type.dtype) == is_exact;
     };
     if (sig.factors[factor].kind == FactorKind::kReduce &&
         std::ranges::count_if(sig.inputs, has_it) > 1) {
@@ -101,8 +101,9 @@ Seconds CostModel::Move(const TensorType& type, std::span<const Step> steps) {
   Seconds seconds;
   for (const Step& step : steps) {
     if (IsCollective(step.kind)) {
-      seconds.communication += Collective(
-          step.kind, step.axes, EstimateBytes(step.kind, step.axes, step.from, type, mesh_));
+      seconds.communication +=
+          Collective(step.kind, step.axes,
+                     EstimateBytes(step.kind, step.axes, step.from, step.to, type, mesh_));
     } else if (step.kind == StepKind::kPad) {
       seconds.compute += Bytes(type, step.to) / cluster_.memory_bandwidth;
     }
@@ -122,8 +123,8 @@ double CostModel::Statistics(const Signature& sig, const Strategy& strategy, boo
     const AxisSet axes = StatisticAxes(statistic, strategy, mesh_);
     if (axes.empty() || (is_backward && !statistic.has_gradient())) continue;
     const TensorType buffer = StatisticBuffer(sig, statistic, strategy, mesh_);
-    seconds += Collective(StepKind::kAllReduce, axes,
-                          EstimateBytes(StepKind::kAllReduce, axes, {}, buffer, mesh_));
+    seconds +=
+        Collective(StepKind::kAllReduce, axes, EstimateAllReduceBytes(axes, {}, buffer, mesh_));
   }
   return seconds;
 }
@@ -137,6 +138,7 @@ Seconds CostModel::Forward(const Graph& graph, const Dataflow& flow, int node,
     written += Bytes(sig.outputs[i].type, OutputLayout(sig, i, strategy));
   }
   for (int i = 0; i < sig.inputs.size(); ++i) {
+    if (sig.inputs[i].is_unread()) continue;
     const double bytes = Bytes(sig.inputs[i].type, InputLayout(sig, i, strategy));
     read += IsTable(sig, sig.inputs[i]) ? std::min(bytes, written) : bytes;
   }
