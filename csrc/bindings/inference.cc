@@ -214,6 +214,8 @@ void BindInference(py::module_& module) {
       .def("local_attrs", &LocalAttrs,
            "The attrs that differ on this rank, such as a reshape's sizes, by position or keyword "
            "as they were passed.")
+      .def("_input_as_cut",  // As its factors lay it out, even if it is unread and so stays put.
+           [](const PyInference& self, int input) { return PySpec(self.sharded.input(input)); })
       .def("_shard",
            [](const PyInference& self, int64_t rank) { return Shard(self.sharded, rank); })
       .def("__repr__",

@@ -50,12 +50,15 @@ Signature CustomBackward(const OpCall& op) {
   }
   for (const Operand& input : op.inputs("inputs")) {
     sig.Input(input, dims[input.index]);
+    sig.GradientOnly(input);
     passing.push_back(input);
   }
   for (const Operand& saved : op.inputs("saved")) sig.Input(saved, dims[saved.index]);
   sig.LinearIn(passing);
   if (values.size() == 1 && !op.has_input("saved")) sig.effort().result = Effort::kView;
-  return sig.Build();
+  Signature built = sig.Build();
+  built.has_opaque_backward = true;
+  return built;
 }
 
 }  // namespace

@@ -13,6 +13,7 @@ from spmd._cli import diff, draw, infer, plan, propagate, rules, show, verify
 from spmd._core import ShardingError, UnknownOpError
 from spmd._plan.optimize import NoPlanFitsError
 from spmd._report import terminal
+from spmd._text import files
 from spmd._text.names import suggest
 
 CHECK_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
@@ -58,12 +59,14 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _run(args: argparse.Namespace) -> int:
+    args.files = {}
     data, text = args.run(args)
-    try:
-        terminal.show(json.dumps(data, indent=2) if args.json else text)
-        sys.stdout.flush()
-    except BrokenPipeError:  # The reader, such as `head`, has all it wants.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    with files.replacing(args.files):
+        try:
+            terminal.show(json.dumps(data, indent=2) if args.json else text)
+            sys.stdout.flush()
+        except BrokenPipeError:  # The reader, such as `head`, has all it wants.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return CHECK_FAILED if isinstance(data, dict) and data.get("passed") is False else 0
 
 

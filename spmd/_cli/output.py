@@ -36,11 +36,9 @@ def check(args: argparse.Namespace) -> None:
 
 
 def finish(args: argparse.Namespace, plan: Plan) -> tuple[Any, Any]:
-    """The data or the text, whichever is asked for. No file is written until all is worked out."""
-    result = (facts.summary(plan), None) if args.json else (None, terminal.summary(plan, args.all))
-    report = page.render(plan) if args.html else ""
+    """The data or the text, whichever is asked for. The files to write go into `args.files`."""
     if getattr(args, "out", None):
-        plan.save(args.out)
+        args.files[args.out] = plan._text
     if args.html:
-        files.write_text(args.html, report)
-    return result
+        args.files[args.html] = page.render(plan)
+    return (facts.summary(plan), None) if args.json else (None, terminal.summary(plan, args.all))

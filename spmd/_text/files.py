@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import shutil
 import stat
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -88,25 +90,71 @@ def check_writable(path: Pathlike) -> None:
         raise ShardingError(f"cannot write {path}: permission denied.")
 
 
-def write_text(path: Pathlike, text: str) -> None:
-    """Replaces the file in one step, so a failure leaves the old one as it was."""
-    check_writable(path)
-    given, data = _path(path), text.encode("utf-8", "backslashreplace")
-    target = Path(os.path.realpath(given))
-    draft = target.with_name(f".{target.name[:100]}.{os.urandom(6).hex()}")
+@contextlib.contextmanager
+def _writing(path: Pathlike) -> Iterator[None]:
     try:
-        if given.exists() and not given.is_file():  # A pipe or a device cannot be replaced.
-            given.write_bytes(data)
-            return
-        with draft.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            draft.chmod(stat.S_IMODE(target.stat().st_mode))
-        draft.replace(target)
+        yield
     except OSError as error:
         raise ShardingError(f"cannot write {path}: {error.strerror}.") from None
-    finally:
+
+
+def _spare_name(target: Path, cleanup: contextlib.ExitStack) -> Path:
+    """A new name beside `target`, which is removed at the end."""
+    spare = target.with_name(f".{target.name[:100]}.{os.urandom(6).hex()}")
+
+    def remove() -> None:
         with contextlib.suppress(OSError):
-            draft.unlink()
+            spare.unlink()
+
+    cleanup.callback(remove)
+    return spare
+
+
+def _draft(target: Path, data: bytes, cleanup: contextlib.ExitStack) -> Path:
+    draft = _spare_name(target, cleanup)
+    with draft.open("xb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    if target.exists():
+        draft.chmod(stat.S_IMODE(target.stat().st_mode))
+    return draft
+
+
+@contextlib.contextmanager
+def replacing(texts: Mapping[Pathlike, str]) -> Iterator[None]:
+    """Writes all the files, each in one step. If any fails, or the block does, none is changed."""
+    with contextlib.ExitStack() as cleanup, contextlib.ExitStack() as undo:
+        targets, streams = {}, {}
+        for path, text in texts.items():
+            check_writable(path)
+            data, given = text.encode("utf-8", "backslashreplace"), _path(path)
+            with _writing(path):
+                if given.exists() and not given.is_file():  # A pipe or a device cannot be replaced.
+                    streams[path] = data
+                else:
+                    target = Path(os.path.realpath(given))
+                    targets[path] = target, _draft(target, data, cleanup)
+        for path, data in streams.items():
+            with _writing(path):
+                _path(path).write_bytes(data)
+        for path, (target, draft) in targets.items():
+            with _writing(path):
+                if target.exists():
+                    backup = _spare_name(target, cleanup)
+                    try:
+                        os.link(target, backup)
+                    except OSError:  # Some file systems have no hard links.
+                        shutil.copy2(target, backup)
+                    draft.replace(target)
+                    undo.callback(os.replace, backup, target)
+                else:
+                    draft.replace(target)
+                    undo.callback(target.unlink)
+        yield
+        undo.pop_all()
+
+
+def write_text(path: Pathlike, text: str) -> None:
+    with replacing({path: text}):
+        pass

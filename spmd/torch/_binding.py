@@ -60,11 +60,10 @@ def _check(module: torch.nn.Module, plan: Plan, device_mesh: Any) -> Plan:
     is_same = origin is not None and origin.describes(module)
     arguments = None if is_same else _example_arguments(plan, device)
     match_tensors("the module", "parameter", plan.graph._sources["parameter"], state)
-    if arguments is not None:
-        plan = transfer(plan, build_graph(module, *arguments), plan.training)
+    graph = plan.graph if arguments is None else build_graph(module, *arguments)
     refuse(hook_faults(module), plan.training)
-    check_runnable(plan.graph, plan.training)
-    return plan
+    check_runnable(graph, plan.training)
+    return plan if graph is plan.graph else transfer(plan, graph, plan.training)
 
 
 def _fingerprint(plan: Plan) -> int:

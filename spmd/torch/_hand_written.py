@@ -55,11 +55,12 @@ class HandWritten:
 
     def plan_for(self, op: Inference) -> _core.Plan:
         """The backward's plan, where the node runs as `op` says."""
-        plan = self._plan(op._mesh, [spec._reduced for spec in op.inputs])
+        specs = [op._input_as_cut(index)._reduced for index in range(len(self._operands))]
+        plan = self._plan(op._mesh, specs)
         if plan.collectives():
             raise ShardingError(
                 f"{self.line}: this backward needs a collective when its operands are cut as "
-                f"{op.inputs}. Pin the function's result to a layout with fewer cuts."
+                f"{specs}. Pin the function's result to a layout with fewer cuts."
             )
         return plan
 
@@ -111,6 +112,7 @@ class HandWritten:
         sizes = {spec.shape[d] for spec, d in zip(specs, dims, strict=True) if d != _ABSENT}
         is_regular = (
             all(outside == blocks for _, _, outside in cuts)
+            and any(d != _ABSENT for d in dims[: self.value_count + len(self.results)])
             and len({d == _ABSENT for d in dims[: self.value_count]}) == 1
             and (len(sizes) == 1 or all(size % count == 0 for size in sizes))
         )

@@ -27,9 +27,9 @@ def _for_this_call(plan: Plan, module: Any, args: Any, kwargs: Any, device_type:
     _, settings = split_arguments(signature_of(module.forward), args, kwargs)
     is_same = origin is not None and origin.describes(module) and origin.settings == settings
     is_whole = not any(constant.is_meta for constant in plan.graph._constants.values())
-    if is_same and is_whole and origin.suits(mode):
-        return plan
-    graph = build_graph(module, args, kwargs, mode.records_gradients)
+    is_current = is_same and is_whole and origin.suits(mode)
+    graph = plan.graph if is_current else build_graph(module, args, kwargs, mode.records_gradients)
+    refuse(graph._origin.faults, trains=False)
     try:
         return transfer(plan, graph, trains=False, may_differ=is_same)
     except ShardingError as error:
@@ -64,7 +64,6 @@ def simulate(
     try:
         plan = _for_this_call(plan, module, args, kwargs, device_type)
         graph, origin, tensors = plan.graph, plan.graph._origin, match(plan)
-        refuse(origin.faults, trains=False)
         origin.check_writes(tensors)
     except ShardingError as error:
         raise ShardingError(f"simulate: {error}") from None

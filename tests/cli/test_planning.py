@@ -1,6 +1,8 @@
+import errno
 import json
 import shlex
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -179,3 +181,30 @@ def test_verify_trains_an_optimised_plan_at_a_reduced_size(as_json):
 
     assert result["passed"] and result["reduced_to"]["num_hidden_layers"] == 2
     assert result["observed"] == result["planned"] != {} and "optimised" in result["plan"]
+
+
+@pytest.mark.parametrize("failing", ["the page's disk", "the page's rename", "the terminal"])
+@pytest.mark.parametrize("has_old_files", [True, False])
+def test_a_failed_command_leaves_every_file_as_it_was(failing, has_old_files, tmp_path, monkeypatch):
+    old = {"a.json": "old plan", "a.html": "old page"} if has_old_files else {}
+    for name, text in old.items():
+        (tmp_path / name).write_text(text)
+    real_open, real_replace = Path.open, Path.replace
+
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def unless_page(real):
+        return lambda path, *args: (fail if ".a.html" in path.name else real)(path, *args)
+
+    with monkeypatch.context() as patch:
+        if failing == "the terminal":
+            patch.setattr("spmd._report.terminal.show", fail)
+        elif failing == "the page's disk":
+            patch.setattr(Path, "open", unless_page(real_open))
+        else:
+            patch.setattr(Path, "replace", unless_page(real_replace))
+        status = main([*PLAN, "--out", "a.json", "--html", "a.html"])
+
+    assert status == 2
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == old

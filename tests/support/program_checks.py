@@ -1,19 +1,14 @@
-"""What each of two gloo processes does with the modules of `programs`.
-
-python tests/support/program_checks.py [NAME ...] runs some, with PYTHONPATH=tests.
-"""
+"""What each of two gloo processes does with the modules of `programs`."""
 
 import functools
 import random
 import re
-import sys
 import warnings
 
 import pytest
 import torch
 
 import spmd
-from spmd.torch._launch import launch
 from spmd.torch._module import named_leaves
 from support.distributed import assert_same, assert_same_step, descend, meshes, run_each
 from support.programs import HONOURED, REFUSED, marked_line
@@ -22,8 +17,8 @@ PINS = [{"a.weight": "[d, _]", "b.weight": "[_, d]"}, {"a.weight": "[_, d]"}]
 PINS += [{"x*": "[d, _]", "a.weight": "[d, _]"}]
 
 
-def simulates_as_pytorch_does(program, plan):
-    module, plain, (ours, theirs) = program.build(), program.build(), program.batches()
+def simulates_as_pytorch_does(program, module, plan):
+    plain, (ours, theirs) = program.build(), program.batches()
     before = [leaf.clone() for _, leaf in named_leaves(ours, "") if torch.is_tensor(leaf)]
 
     assert_same("the loss", spmd.torch.simulate(module, plan, **ours), plain(**theirs), program.tolerance)
@@ -45,7 +40,7 @@ def is_honoured(program):
         for _ in range(3):
             assert_same_step(model, plain, program.batches(), program.tolerance)
             descend(model, plain)
-    simulates_as_pytorch_does(program, plan)
+    simulates_as_pytorch_does(program, module, plan)
 
 
 def is_refused(name, program):
@@ -67,12 +62,9 @@ def is_refused(name, program):
             spmd.torch.simulate(module, plan, **batch)
 
 
-def run_all(names=()):
-    checks = {name: functools.partial(is_honoured, p) for name, p in HONOURED.items()}
-    checks |= {name: functools.partial(is_refused, name, p) for name, p in REFUSED.items()}
-    return run_each({name: checks[name] for name in names or checks})
+CHECKS = {name: functools.partial(is_honoured, program) for name, program in HONOURED.items()}
+CHECKS |= {name: functools.partial(is_refused, name, program) for name, program in REFUSED.items()}
 
 
-if __name__ == "__main__":
-    for name, outcome in launch(2, run_all, sys.argv[1:])[0].items():
-        print(name, outcome or "passed")
+def run_all():
+    return run_each(CHECKS)

@@ -483,7 +483,7 @@ def buffers_reassigned(self, x):
     return loss(hidden)
 
 
-@honoured(teacher=nn.Linear(8, 8).requires_grad_(False))
+@honoured(teacher=lambda _: nn.Linear(8, 8).requires_grad_(False))
 def moving_average_of_weights(self, x):
     with torch.no_grad():
         for theirs, ours in zip(self.teacher.parameters(), self.a.parameters(), strict=True):

@@ -3,8 +3,8 @@
 import copy
 import functools
 import itertools
+import os
 import random
-import traceback
 import warnings
 from pathlib import Path
 
@@ -12,13 +12,13 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, distribute_tensor
 
 import spmd
 from spmd._runtime.shards import Block
 from spmd.torch._verify import Traffic, compare_step
-from support import architectures, memory, random_modules
+from support import architectures, distributed, memory, random_modules
+from support.distributed import assert_same_step, descend, run_each
 from support.layouts import random_layout, random_pins
 
 BATCH = {"input_ids": "[dp, _]"}
@@ -36,11 +36,8 @@ VOCABULARY = {
 }
 
 
-@functools.cache
 def meshes(dp, tp):
-    return spmd.make_mesh(dp=dp, tp=tp), init_device_mesh(
-        "cpu", (dp, tp), mesh_dim_names=("dp", "tp")
-    )
+    return distributed.meshes(dp=dp, tp=tp)
 
 
 @functools.cache
@@ -113,10 +110,10 @@ def trains_like_one_process(name, kind, shape, _):
     torch.testing.assert_close(whole_state(parallel), reference.state_dict(), rtol=1e-3, atol=1e-4)
 
 
-def a_random_module_has_the_gradients_of_one_process(seed, _):
+def a_random_module_trains_like_one_process(seed, _):
     rng = random.Random(seed)
-    (model, inputs), (mesh, device_mesh) = random_modules.build(rng), meshes(2, 2)
-    graph = spmd.torch.capture(model, (), inputs)
+    (model, arguments), (mesh, device_mesh) = random_modules.build(seed), meshes(2, 2)
+    graph = spmd.torch.capture(model, (), arguments(0))
     pins, open_plan = random_pins(rng, graph, mesh, 0.3), spmd.propagate(graph, mesh)
     for node in rng.sample(graph.nodes[:-1], 2):
         [name, *_] = node.outputs
@@ -129,8 +126,15 @@ def a_random_module_has_the_gradients_of_one_process(seed, _):
         with warnings.catch_warnings():  # A pin may be one that DTensor cannot express.
             warnings.simplefilter("ignore")
             parallel = spmd.torch.parallelize(model, plan, device_mesh)
-        comparison = compare_step(copy.deepcopy(model), parallel, plan, inputs)
-        assert comparison.values_agree, (comparison, plan.pins)
+        plain = copy.deepcopy(model)
+        for step in range(3):
+            with torch.autocast("cpu", enabled=step == 2 and plan is plans[0]):
+                assert_same_step(parallel, plain, [arguments(step), arguments(step)], 1e-6)
+            descend(parallel, plain)
+
+    flawed, _ = random_modules.build(seed, random_modules.FLAWS[seed % len(random_modules.FLAWS)])
+    with pytest.raises(spmd.ShardingError, match=r"random_modules\.py:\d+"):
+        spmd.torch.parallelize(flawed, plans[0], device_mesh)
 
 
 def sends_what_the_plan_says(name, kind, _):
@@ -181,6 +185,7 @@ def a_stored_plan_recomputes_dropout_as_it_was_drawn(folder):
     replaying, gradients = spmd.load_plan(path), []
 
     for each in (plan, replaying):
+        torch.manual_seed(0)
         parallel = spmd.torch.parallelize(model, each, device_mesh)
         parallel(**inputs).loss.backward()
         gradients.append([p.grad.to_local() for p in parallel.parameters()])
@@ -293,10 +298,8 @@ for name in ("gpt2", "llama"):
     CHECKS[f"checkpoint-{name}"] = functools.partial(a_checkpoint_loads_under_another_plan, name)
 for name, shape in (("llama", (4, 128)), ("gpt2", (4, 32))):
     CHECKS[f"memory-{name}"] = functools.partial(predicted_memory_is_within_15_percent, name, shape)
-for seed in range(4):
-    CHECKS[f"random-{seed}"] = functools.partial(
-        a_random_module_has_the_gradients_of_one_process, seed
-    )
+for seed in range(4 * int(os.environ.get("SPMD_FUZZ", 1))):
+    CHECKS[f"random-{seed}"] = functools.partial(a_random_module_trains_like_one_process, seed)
 for check in (
     a_stored_plan_recomputes_dropout_as_it_was_drawn,
     gradients_stop_where_they_do_in_one_process,
@@ -307,12 +310,4 @@ for check in (
 
 
 def run_all(folder, names=tuple(CHECKS)):
-    """Each check's traceback, or None. A failure ends the run, as ranks may be out of step."""
-    outcomes = dict.fromkeys(names, "not run")
-    for name in names:
-        try:
-            outcomes[name] = CHECKS[name](folder)
-        except Exception:
-            outcomes[name] = traceback.format_exc()
-            break
-    return outcomes
+    return run_each({name: CHECKS[name] for name in names}, folder)

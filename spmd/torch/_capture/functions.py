@@ -164,16 +164,17 @@ class Functions:
         incoming: dict[int, torch.Tensor],
     ) -> dict[int, torch.Tensor]:
         """The gradients that it gives, by the argument's position."""
-        for place, out in enumerate(outputs):
-            if isinstance(out, torch.Tensor) and getattr(ctx, "materialize_grads", True):
-                incoming = {place: torch.zeros_like(out)} | incoming
+        given = list(map(incoming.get, range(len(outputs))))
+        for place, out in enumerate(outputs) if getattr(ctx, "materialize_grads", True) else ():
+            if isinstance(out, torch.Tensor) and place not in incoming:
+                given[place] = torch.zeros(out.shape, dtype=out.dtype, device=out.device)
         backward = function.backward if function.vjp is _SingleLevelFunction.vjp else function.vjp
         device = next(iter(incoming.values())).device.type
         casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
         wanted = [index for index, needs in enumerate(ctx.needs_input_grad) if needs]
         try:
             with torch.autocast(device, enabled=False) if casts else contextlib.nullcontext():
-                found = _as_tuple(backward(ctx, *map(incoming.get, range(len(outputs)))))
+                found = _as_tuple(backward(ctx, *given))
                 return {
                     index: found[index].sum_to_size(args[index].shape).to(args[index].dtype)
                     for index in wanted

@@ -10,6 +10,7 @@ import functools
 import hashlib
 import inspect
 import io
+import itertools
 import random
 import types
 from collections.abc import Iterator, Mapping, Sequence
@@ -80,10 +81,9 @@ class Holder:
             return dict(enumerate(target))
         if isinstance(target, set):
             return dict.fromkeys(target)
-        if isinstance(target, dict):
-            return dict(target) if self.keys is None else {k: target[k] for k in self.keys & target.keys()}
-        attributes = _attributes(target)
-        return {k: v for k, v in attributes.items() if self.keys is None or k in self.keys}
+        # A subclass of dict may make its values on demand.
+        items = dict.items(target) if isinstance(target, dict) else _attributes(target).items()
+        return {key: value for key, value in items if self.keys is None or key in self.keys}
 
     def changed_keys(self) -> list[Any]:
         before, now = self.contents, self.read()
@@ -309,9 +309,9 @@ class PythonState:
             self._dicts.append((container, place))
         elif not isinstance(container, tuple):
             self.holders.append(Holder(container, *place))
-        if len(container) <= _MOST_ITEMS_FOLLOWED:
-            items = container.items() if isinstance(container, dict) else enumerate(container)
-            self._work += [(v, place._replace(path=f"{place.path}[{k!r}]")) for k, v in items]
+        items = dict.items(container) if isinstance(container, dict) else enumerate(container)
+        for key, value in itertools.islice(items, _MOST_ITEMS_FOLLOWED):
+            self._work.append((value, place._replace(path=f"{place.path}[{key!r}]")))
 
     def _add_function(self, function: types.FunctionType) -> None:
         code = function.__code__

@@ -69,7 +69,7 @@ class Tape:
     """A *family* is a tensor with its views, which autograd treats as one. A `detach` starts a new
     family in the same memory. A family *carries* if a gradient can reach a source through it."""
 
-    def __init__(self, sources: Sequence[tuple[str, torch.Tensor]]) -> None:
+    def __init__(self, sources: Sequence[tuple[str, torch.Tensor]], has_grad: bool) -> None:
         self._mode = get_proxy_mode()
         self.graph: torch.fx.Graph = self._mode.tracer.graph
         self.faults: list[Fault] = []
@@ -87,7 +87,7 @@ class Tape:
         # So that no two storages get one id. Holding a tensor would make its factory copy it.
         self._alive: list[torch.UntypedStorage] = []
         self._packed: set[int] = set()
-        self._follows_gradients = True
+        self._has_grad, self._is_aside = has_grad, False
         self.sources: dict[Node, tuple[str, torch.Tensor]] = {}
         for name, tensor in sources:
             node = self.node_of(tensor)
@@ -125,12 +125,12 @@ class Tape:
         `finish` erases them.
         """
         nodes: list[Node] = []
-        start, followed, writes = self.last_node(), self._follows_gradients, self.writes
-        self._follows_gradients, self.writes = False, []
+        start, was_aside, writes = self.last_node(), self._is_aside, self.writes
+        self._is_aside, self.writes = True, []
         try:
             yield nodes, self.writes
         finally:
-            self._follows_gradients, self.writes = followed, writes
+            self._is_aside, self.writes = was_aside, writes
             nodes += self.nodes_after(start)
             self._discarded += nodes
 
@@ -261,7 +261,7 @@ class Tape:
         for tensor in tensors_in(result):
             self._add_result(op, tensor, operands, nodes, read, flows)
         for tensor in written:
-            self._add_write(call, tensor, read[id(tensor)], flows and tensor.requires_grad)
+            self._add_write(call, tensor, read[id(tensor)], flows)
         if flows:
             self._add_saving(operands, result)
         return result
@@ -270,7 +270,7 @@ class Tape:
         self, op: Any, operands: list[torch.Tensor], nodes: Mapping[int, Any]
     ) -> tuple[bool, list[torch.Tensor]]:
         """Whether a gradient flows into any operand, and the carrying ones that it skips."""
-        if not self._follows_gradients or op in (aten.detach.default, aten.detach_.default):
+        if self._is_aside or not self._has_grad or op in (aten.detach.default, aten.detach_.default):
             return False, []
         flows, blocked = False, []
         records = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
@@ -307,7 +307,7 @@ class Tape:
             return
         if nodes.get(id(tensor)) is not None and torch.Tag.inplace_view not in op.tags:
             self.same_tensor[made] = self.first_node(nodes[id(tensor)])
-            if read[id(tensor)] is not nodes[id(tensor)] or not self._follows_gradients:
+            if read[id(tensor)] is not nodes[id(tensor)] or self._is_aside:
                 self._redirected.append(made)
             return
         for operand in operands:
@@ -321,7 +321,7 @@ class Tape:
                     self.parents[made] = made.all_input_nodes[0]
         self._add_tensor(made, tensor, flows and tensor.requires_grad)
 
-    def _add_write(self, call: Node, tensor: torch.Tensor, target: Any, carries: bool) -> None:
+    def _add_write(self, call: Node, tensor: torch.Tensor, target: Any, flows: bool) -> None:
         if target is None or self.lineage(target)[-1].op == "get_attr":
             self.add_fault(
                 "this writes to a tensor that is not a buffer, a parameter or an argument",
@@ -332,10 +332,10 @@ class Tape:
                 call.replace_input_with(constant, copy)
                 self.parents.pop(call, None)
             return
-        if carries:
+        if flows:  # Even running statistics do, in the graph. Their readers then get a `detach`.
             self._carrying[self.family(target)] = True
-        target = self.first_node(target)
-        self.writes.append(Write(call, target, calling_line(), carries, _is_in_checkpoint()))
+        target, brings_gradient = self.first_node(target), flows and tensor.requires_grad
+        self.writes.append(Write(call, target, calling_line(), brings_gradient, _is_in_checkpoint()))
         self._detached.clear()  # Each reader of the new values gets an alias of its own.
 
     def _add_saving(self, operands: list[torch.Tensor], result: Any) -> None:

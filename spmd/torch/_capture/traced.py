@@ -73,7 +73,7 @@ class _Run:
         given, _ = split_arguments(signature_of(module.forward), args, kwargs)
         self._state, self._inputs = state_of(module), dict(zip(given, inputs, strict=True))
         self._sources = [*self._state.items(), *self._inputs.items()]
-        self._tape = Tape(self._sources)
+        self._tape = Tape(self._sources, has_grad)
         self._tape.faults = findings.faults
         self._guards, self._functions = Guards(self._tape), Functions(self._tape)
         self._line = defining_line(module.forward)
