@@ -33,12 +33,19 @@ class Storage:
         return isinstance(tensor, torch.Tensor) and list(tensor.shape) == self.wrapper.spec.shape
 
     def held(self, tensor: torch.Tensor) -> Any:
-        return self.wrapper(localize(tensor, self.wrapper.spec, self._groups))
+        return self._as(self.wrapper, tensor)
+
+    def unloaded(self, dtype: torch.dtype) -> Any:
+        """Until a checkpoint is loaded, using it gives NaN."""
+        shape, fill = self.wrapper.spec.local_shape(self._groups.rank), torch.nan if dtype.is_floating_point else 0
+        return self.wrapper(torch.full(shape, fill, dtype=dtype, device=self._groups.device))
 
     def saved(self, tensor: torch.Tensor) -> Any:
-        if self._plain is None:
-            return tensor
-        return self._plain(localize(tensor, self._plain.spec, self._groups))
+        return tensor if self._plain is None else self._as(self._plain, tensor)
+
+    def _as(self, wrapper: Wrapper, tensor: torch.Tensor) -> Any:
+        shard = localize(tensor, wrapper.spec, self._groups)  # It may be a view of the whole.
+        return wrapper(shard.clone(memory_format=torch.contiguous_format))
 
 
 _STORAGES = WeakIdKeyDictionary()  # Of the parameters that are strided.

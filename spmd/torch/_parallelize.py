@@ -21,7 +21,7 @@ from spmd.torch._replicas import Replicas
 from spmd.torch._skeleton import Skeleton
 from spmd.torch._step import Step
 from spmd.torch._transfer import transfer
-from spmd.torch._wrapper import local_of, localize
+from spmd.torch._wrapper import local_of
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
@@ -51,17 +51,11 @@ class ParallelModule(Mirror):
         return Step(plan, self._groups, self._replicas, wrappers, self._replicas.joined)
 
     def _distribute(self, name: str, tensor: torch.Tensor) -> Any:
-        storage, groups, whole = self._storages[name], self._groups, self._replicas.joined(name, tensor)
-        spec = storage.wrapper.spec
-        if whole.is_meta:  # Until a checkpoint is loaded, using it gives NaN.
-            fill = torch.nan if whole.is_floating_point() else 0
-            shape = spec.local_shape(groups.rank)
-            local = torch.full(shape, fill, dtype=whole.dtype, device=groups.device)
-        else:
-            local = localize(whole, spec, groups).clone(memory_format=torch.contiguous_format)
+        storage, whole = self._storages[name], self._replicas.joined(name, tensor)
+        held = storage.unloaded(whole.dtype) if whole.is_meta else storage.held(whole)
         if not isinstance(tensor, torch.nn.Parameter):
-            return storage.wrapper(local)
-        parameter = torch.nn.Parameter(storage.wrapper(local), tensor.requires_grad)
+            return held
+        parameter = torch.nn.Parameter(held, tensor.requires_grad)
         if storage.is_strided:
             watch_optimizers_of(parameter, storage)
         return parameter

@@ -75,6 +75,18 @@ def shard(module, pins, batch=None, on=None):
     return spmd.torch.parallelize(module, spmd.propagate(graph, mesh, pins, training=True), devices)
 
 
+@functools.cache
+def captured(dropout, count):
+    module = Mlp(dropout=dropout)
+    return module, spmd.torch.capture(module, (), rows(count=count))
+
+
+def sharded_mlp(pins, dropout=0.0, count=4):
+    """As `shard` gives it, with one capture for many checks."""
+    (module, graph), (mesh, devices) = captured(dropout, count), meshes(dp=2, tp=2)
+    return spmd.torch.parallelize(module, spmd.propagate(graph, mesh, pins, training=True), devices)
+
+
 def train(model, optimizer, batch, steps):
     losses = []
     for _ in range(steps):
@@ -105,21 +117,20 @@ def ranks_built_from_different_seeds_take_the_first_ranks_weights(_):
 @check()
 def weights_that_only_the_first_rank_holds_are_sent(_):
     with torch.device("meta" if dist.get_rank() else "cpu"):
-        module = Mlp()
-    module.offset = Mlp().offset
-    mesh, devices = meshes(dp=2, tp=2)
-    plan = spmd.propagate(spmd.torch.capture(Mlp(), (), rows()), mesh, FSDP, training=True)
+        module, batch = Mlp(), {"x": torch.empty(4, 8)}
+    plain = Mlp()
+    module.offset = plain.offset = 0
 
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "parallelize")
-        model = spmd.torch.parallelize(module, plan, devices)
+        model = shard(module, FSDP, batch)
 
-    assert_same_step(model, Mlp(), [rows(), rows()])
+    assert_same_step(model, plain, [rows(), rows()])
 
 
 @check("loaded", "edited")
 def weights_that_differ_on_one_rank_are_refused_on_all(how, _):
-    model = shard(Mlp(), DATA)
+    model = sharded_mlp(DATA)
     if how == "loaded":
         model(**rows())
         model.load_state_dict(Mlp(seed=dist.get_rank() == 3).state_dict())
@@ -141,7 +152,7 @@ def a_constant_that_differs_in_python_is_refused(_):
 
 @check(0, 11)
 def whole_inputs_that_differ_are_refused_in_that_very_call(good_calls, _):
-    model, plain = shard(Mlp(), DATA, rows(count=4096)), Mlp()
+    model, plain = sharded_mlp(DATA, count=4096), Mlp()
     for step in range(good_calls):
         model(**rows(step, 4096))
     shuffled = {"x": rows(count=4096)["x"].roll(int(dist.get_rank() == 2), 0)}
@@ -155,7 +166,7 @@ def whole_inputs_that_differ_are_refused_in_that_very_call(good_calls, _):
 @check()
 def each_ranks_own_rows_go_in_as_a_dtensor(_):
     (_, devices), x = meshes(dp=2, tp=2), rows()["x"]
-    model, placements = shard(Mlp(), DATA | TENSOR), [Shard(0), Replicate()]
+    model, placements = sharded_mlp(DATA | TENSOR), [Shard(0), Replicate()]
     own = x.chunk(2)[devices.get_local_rank("dp")]
 
     assert_same("the loss", model(DTensor.from_local(own, devices, placements)), Mlp()(x))
@@ -165,7 +176,7 @@ def each_ranks_own_rows_go_in_as_a_dtensor(_):
 
 @check()
 def the_check_adds_no_traffic_and_leaves_the_store_as_it_was(_):
-    model, store = shard(Mlp(), {}), dist.distributed_c10d._get_default_store()
+    model, store = sharded_mlp({}), dist.distributed_c10d._get_default_store()
     counts = []
     for _ in range(2):
         with Traffic() as traffic:
@@ -183,7 +194,7 @@ def the_check_adds_no_traffic_and_leaves_the_store_as_it_was(_):
 
 @check()
 def item_is_the_loss(_):
-    loss, wanted = shard(Mlp(), DATA)(**rows()), Mlp()(**rows()).item()
+    loss, wanted = sharded_mlp(DATA)(**rows()), Mlp()(**rows()).item()
 
     if dist.get_rank() == 1:  # No other rank needs to take part.
         assert [loss.item(), (loss / 4).detach().item() * 4] == pytest.approx([wanted] * 2)
@@ -191,7 +202,7 @@ def item_is_the_loss(_):
 
 @check()
 def dropout_continues_after_a_resume_though_ranks_are_seeded_apart(_):
-    old, new = (shard(Mlp(dropout=0.5), {"down.weight": "[tp, _]"}) for _ in range(2))
+    old, new = (sharded_mlp({"down.weight": "[tp, _]"}, dropout=0.5) for _ in range(2))
     torch.manual_seed(dist.get_rank())
     first, generator = [old(**rows()).item() for _ in range(2)], torch.get_rng_state()
     wanted = [old(**rows()).item() for _ in range(2)]
@@ -219,7 +230,7 @@ LAYOUTS = ["[(3,tp), _]", "[(3,tp), dp]", "[(tp,dp), _]", "[(3,dp,tp), _]", "[tp
 def optimizer_state_resumes_under_another_layout(layout, folder):
     with warnings.catch_warnings():  # DTensor cannot express one of them.
         warnings.simplefilter("ignore")
-        models = [shard(Mlp(), {"up.weight": text}) for text in (layout, "[_, (2,tp)]", layout)]
+        models = [sharded_mlp({"up.weight": text}) for text in (layout, "[_, (2,tp)]", layout)]
     optimizers, plain, losses = list(map(adam, models)), Mlp(), []
 
     for index, (model, optimizer) in enumerate(zip(models, optimizers, strict=True)):
@@ -237,7 +248,7 @@ def optimizer_state_resumes_under_another_layout(layout, folder):
 
 @check("own", "whole")
 def a_new_optimizer_loads_strided_state(kind, _):
-    old, new, plain = *(shard(Mlp(), {"up.weight": "[(3,tp), _]"}) for _ in range(2)), Mlp()
+    old, new, plain = *(sharded_mlp({"up.weight": "[(3,tp), _]"}) for _ in range(2)), Mlp()
     old_optimizer, new_optimizer = adam(old), adam(new)
     losses = train(old, old_optimizer, rows(), 2)
 
@@ -257,7 +268,7 @@ def a_new_optimizer_loads_strided_state(kind, _):
 
 @check("data", "fsdp")
 def a_saved_weight_may_not_change_before_backward(kind, _):
-    model, plain = shard(Mlp(), {"data": DATA, "fsdp": FSDP}[kind]), Mlp()
+    model, plain = sharded_mlp({"data": DATA, "fsdp": FSDP}[kind]), Mlp()
     for module in (model, plain):
         losses = [module(**rows()) for _ in range(2)]
         with torch.no_grad():
@@ -287,7 +298,7 @@ def two_calls_that_write_a_buffer_share_one_backward(_):
 
 @check()
 def create_graph_is_refused(_):
-    model = shard(Mlp(), DATA)
+    model = sharded_mlp(DATA)
 
     with pytest.raises(spmd.ShardingError, match=r"running\.py:\d+: .*create_graph"):
         torch.autograd.grad(model(**rows()), model.up.weight, create_graph=True)
