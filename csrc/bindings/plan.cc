@@ -72,9 +72,11 @@ ScheduledPlan PropagatePins(std::shared_ptr<Graph> graph, py::handle mesh_object
   const MeshPtr mesh = ToMesh(mesh_object);
   const std::vector<Pin> pins = ToPins(items, *mesh);
   const py::gil_scoped_release release;
-  Plan plan = Propagate(graph, mesh, ResolvePins(*graph, *mesh, pins));
+  Pinned pinned = ResolvePins(*graph, *mesh, pins);
+  Dataflow flow(*graph, training);
+  Plan plan = Propagate(graph, flow, mesh, std::move(pinned));
   if (training) plan.training.emplace();
-  return ScheduledPlan(std::move(plan));
+  return ScheduledPlan(std::move(plan), std::move(flow));
 }
 
 // None, or the fields of a Training in spmd/_runtime/program.py.
@@ -132,7 +134,7 @@ void BindPlan(py::module_& module) {
              }
              Plan plan = self.plan;
              plan.graph = std::move(graph);
-             return ScheduledPlan(std::move(plan));
+             return ScheduledPlan(plan);
            })
       .def_property_readonly("loss", [](const ScheduledPlan& self) {
         return self.plan.training ? py::cast(self.flow.loss()) : py::none();

@@ -68,7 +68,7 @@ ScheduledPlan Restore(std::shared_ptr<Graph> graph, py::handle mesh_object, cons
   if (!training.is_none()) {
     plan.training = ToTraining(py::reinterpret_borrow<py::tuple>(training), *graph, mesh);
   }
-  return ScheduledPlan(std::move(plan));
+  return ScheduledPlan(plan);
 }
 
 }  // namespace

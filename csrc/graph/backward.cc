@@ -174,12 +174,13 @@ class Differentiation {
     return growth <= 0 ? partial : AxisSet();
   }
 
-  void CheckIsSum(const Node& node, const Layout& layout) const {
-    if ((layout.partial - mesh_.unit_axes()).empty() || layout.op == ReduceOp::kSum) return;
-    Fail("node ", Quote(node.name), " works on a pending ", layout.op, " over ",
-         FormatAxes(layout.partial, mesh_),
-         ", and gradients pass only through pending sums. Pin its input so that the reduced dim is "
-         "whole.");
+  // Only a plan file that has been edited can fail this.
+  void CheckGradientsPass(const Node& node, const Strategy& strategy) const {
+    const AxisSet axes = AxesThatBlockGradients(node.op->sig, strategy, mesh_);
+    if (axes.empty()) return;
+    Fail("node ", Quote(node.name), " works on a pending max, min or prod over ",
+         FormatAxes(axes, mesh_),
+         ", and gradients pass only through pending sums. Make the plan again, for training.");
   }
 
   void Visit(const Program::Run& forward) {
@@ -188,10 +189,8 @@ class Differentiation {
     const Signature& sig = node.op->sig;
     const Strategy& strategy = plan_.strategies[id];
     const AxisSet differing = strategy.factors.used_axes() | StillPartial(id);
-    const auto gradient = [&](const Layout& layout) {
-      CheckIsSum(node, layout);
-      return GradientLayout(layout, differing);
-    };
+    const auto gradient = [&](const Layout& layout) { return GradientLayout(layout, differing); };
+    CheckGradientsPass(node, strategy);
 
     BackwardProgram::Run run = {id, {}, {}};
     for (int i = 0; i < node.outputs.size(); ++i) {

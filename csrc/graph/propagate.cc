@@ -20,8 +20,8 @@ using LayoutRefs = SmallVector<const Layout*, 4>;
 
 class Propagation {
  public:
-  Propagation(const Graph& graph, const Mesh& mesh, Pinned pins)
-      : graph_(graph), mesh_(mesh), pins_(std::move(pins)), neighbors_(pins_.size()) {
+  Propagation(const Graph& graph, const Dataflow& flow, const Mesh& mesh, Pinned pins)
+      : graph_(graph), flow_(flow), mesh_(mesh), pins_(std::move(pins)), neighbors_(pins_.size()) {
     wants_.reserve(pins_.size());
     for (size_t id = 0; id < pins_.size(); ++id) {
       wants_.push_back(pins_[id] ? Want{*pins_[id], mesh.axes()}
@@ -45,11 +45,15 @@ class Propagation {
   }
 
  private:
-  Strategy Merged(const Node& node, const std::vector<Want>& inputs) const {
+  Strategy Merged(int id, const std::vector<Want>& inputs) const {
+    const Node& node = graph_.nodes()[id];
     LayoutRefs in, out;
     for (int value : node.inputs) in.push_back(&inputs[value].layout);
     for (int value : node.outputs) out.push_back(&wants_[value].layout);
     Strategy strategy = Merge(node.op->sig, mesh_, in, out);
+    if (flow_.is_differentiated(id)) {
+      strategy.factors.Uncut(AxesThatBlockGradients(node.op->sig, strategy, mesh_), mesh_);
+    }
     if (follows_unread_) FollowUnread(node.op->sig, mesh_, in, strategy);
     return strategy;
   }
@@ -83,7 +87,7 @@ class Propagation {
     for (; !work.empty(); work.pop_front()) {
       const int id = work.front();
       const Node& node = graph_.nodes()[id];
-      const Strategy strategy = Merged(node, wants_);
+      const Strategy strategy = Merged(id, wants_);
       const auto offer = [&](int value, const Layout& layout) {
         if (!Fill(value, layout)) return;
         for (int neighbor : neighbors_[value]) {
@@ -104,18 +108,19 @@ class Propagation {
 
   void SettleWants() {
     const std::vector<Want> spread = wants_;
-    for (auto node = graph_.nodes().rbegin(); node != graph_.nodes().rend(); ++node) {
-      const Signature& sig = node->op->sig;
-      Strategy strategy = Merged(*node, spread);
+    for (int id = static_cast<int>(graph_.nodes().size()) - 1; id >= 0; --id) {
+      const Node& node = graph_.nodes()[id];
+      const Signature& sig = node.op->sig;
+      Strategy strategy = Merged(id, spread);
       AxisSet whole_in_outputs = mesh_.axes();
-      for (int i = 0; i < node->outputs.size(); ++i) {
-        const Want& want = wants_[node->outputs[i]];
+      for (int i = 0; i < node.outputs.size(); ++i) {
+        const Want& want = wants_[node.outputs[i]];
         const Layout made = OutputLayout(sig, i, strategy);
         strategy.factors.Uncut(made.cut_axes() & DifferingAxes(made, want.layout), mesh_);
         whole_in_outputs = whole_in_outputs & (want.axes - want.layout.used_axes());
       }
-      for (int i = 0; i < node->inputs.size(); ++i) {
-        const int value = node->inputs[i];
+      for (int i = 0; i < node.inputs.size(); ++i) {
+        const int value = node.inputs[i];
         if (pins_[value] || sig.inputs[i].is_unread()) continue;
         const Layout needed = InputLayout(sig, i, strategy);
         const AxisSet whole = (strategy.factors.cut_axes() | whole_in_outputs) - needed.cut_axes();
@@ -133,7 +138,8 @@ class Propagation {
     for (const Want& want : wants_) plan.layouts.push_back(want.layout);
     // Once a pending reduction has been carried out for one user, the rest start from its result.
     std::vector<Layout> latest = plan.layouts;
-    for (const Node& node : graph_.nodes()) {
+    for (int id = 0; id < std::ssize(graph_.nodes()); ++id) {
+      const Node& node = graph_.nodes()[id];
       const Signature& sig = node.op->sig;
       LayoutRefs inputs;
       SmallVector<Want, 2> outputs;
@@ -148,7 +154,11 @@ class Propagation {
       }
       for (int value : node.outputs) outputs.push_back(wants_[value]);
       // New cuts stay off idle axes, and off those along which an operand is needed whole anyway.
-      const Situation situation = {inputs, outputs, cut | (pending - needed_whole), false};
+      const Situation situation = {.inputs = inputs,
+                                   .outputs = outputs,
+                                   .free_axes = cut | (pending - needed_whole),
+                                   .may_cut_unevenly = false,
+                                   .is_differentiated = flow_.is_differentiated(id)};
       const Strategy& strategy = plan.strategies.emplace_back(Cheapest(sig, mesh_, situation));
 
       for (int i = 0; i < node.inputs.size(); ++i) {
@@ -181,6 +191,7 @@ class Propagation {
   }
 
   const Graph& graph_;
+  const Dataflow& flow_;
   const Mesh& mesh_;
   const Pinned pins_;
   std::vector<SmallVector<int, 4>> neighbors_;  // The nodes that make or use each value.
@@ -190,9 +201,10 @@ class Propagation {
 
 }  // namespace
 
-Plan Propagate(std::shared_ptr<const Graph> graph, MeshPtr mesh, Pinned pins) {
+Plan Propagate(std::shared_ptr<const Graph> graph, const Dataflow& flow, MeshPtr mesh,
+               Pinned pins) {
   Plan plan = {std::move(graph), std::move(mesh), {}, {}, {}};
-  Propagation(*plan.graph, *plan.mesh, std::move(pins)).Run(plan);
+  Propagation(*plan.graph, flow, *plan.mesh, std::move(pins)).Run(plan);
   return plan;
 }
 

@@ -8,8 +8,24 @@
 namespace spmd {
 namespace {
 
-void AppendForward(std::vector<Collective>& out, const Plan& plan, const Program& program,
+// Why a differentiated op does not take an input as it is given, if gradients are why.
+std::string WhyGradientsMove(const ShardedOp& sharded, int input, const Layout& given) {
+  const Signature& sig = sharded.op->sig;
+  const Mesh& mesh = *sharded.mesh;
+  Strategy alone;
+  Adopt(sig, alone, sig.inputs[input], given, mesh, mesh.axes());
+  TryCarry(sig, alone, input, given, mesh);
+  const AxisSet axes = AxesThatBlockGradients(sig, alone, mesh);
+  if (axes.empty()) return "";
+  return Cat(sharded.op->InputName(input), " is ", FormatLayout(given, &mesh),
+             ", and no gradient passes through a pending ", OutputLayout(sig, 0, alone).op,
+             " over ", FormatAxes(axes, mesh));
+}
+
+void AppendForward(std::vector<Collective>& out, const ScheduledPlan& scheduled,
                    const Program::Instruction& instruction) {
+  const Plan& plan = scheduled.plan;
+  const Program& program = scheduled.forward;
   const ShardedOp sharded = plan.sharded_op(NodeOf(instruction));
   const std::string& node = plan.graph->nodes()[NodeOf(instruction)].name;
   const auto* move = std::get_if<Program::Move>(&instruction);
@@ -20,7 +36,12 @@ void AppendForward(std::vector<Collective>& out, const Plan& plan, const Program
   const std::string start = FormatLayout(from, plan.mesh.get()),
                     end = FormatLayout(to, plan.mesh.get());
   if (move->input >= 0 && value.kind != ValueKind::kParameter) {
-    return sharded.AppendMoves(out, move->input, from, node);
+    const std::string why = scheduled.flow.is_differentiated(move->node)
+                                ? WhyGradientsMove(sharded, move->input, from)
+                                : "";
+    if (why.empty()) return sharded.AppendMoves(out, move->input, from, node);
+    return AppendCollectives(out, ReshardSteps(value.type, from, to, *plan.mesh), value.type,
+                             *plan.mesh, why, node);
   }
   AppendCollectives(out, ReshardSteps(value.type, from, to, *plan.mesh), value.type, *plan.mesh,
                     move->input >= 0
@@ -31,10 +52,11 @@ void AppendForward(std::vector<Collective>& out, const Plan& plan, const Program
 
 }  // namespace
 
-ScheduledPlan::ScheduledPlan(Plan given)
-    : plan(std::move(given)),
-      flow(*plan.graph, plan.training.has_value()),
-      forward(Schedule(plan)) {
+ScheduledPlan::ScheduledPlan(const Plan& given)
+    : ScheduledPlan(given, Dataflow(*given.graph, given.training.has_value())) {}
+
+ScheduledPlan::ScheduledPlan(Plan given, Dataflow known_flow)
+    : plan(std::move(given)), flow(std::move(known_flow)), forward(Schedule(plan)) {
   if (plan.training) backward = Differentiate(plan, flow, forward);
 }
 
@@ -43,7 +65,7 @@ std::vector<Collective> ScheduledPlan::Collectives() const {
   const Mesh* mesh = plan.mesh.get();
   std::vector<Collective> all;
   for (const auto& instruction : forward.instructions) {
-    AppendForward(all, plan, forward, instruction);
+    AppendForward(all, *this, instruction);
   }
   const size_t forward_count = all.size();
 
@@ -68,7 +90,7 @@ std::vector<Collective> ScheduledPlan::Collectives() const {
     } else if (const auto* replay = std::get_if<BackwardProgram::Replay>(&instruction)) {
       const size_t first = all.size();
       for (int index : replay->instructions) {
-        AppendForward(all, plan, forward, forward.instructions[index]);
+        AppendForward(all, *this, forward.instructions[index]);
       }
       for (Collective& repeated : all | std::views::drop(first)) {
         repeated.reason.insert(0, "recomputing: ");

@@ -6,7 +6,8 @@ namespace spmd {
 
 // A plan with its programs.
 struct ScheduledPlan {
-  explicit ScheduledPlan(Plan plan);
+  explicit ScheduledPlan(const Plan& plan);
+  ScheduledPlan(Plan plan, Dataflow flow);  // For a caller that has the graph's flow already.
 
   // In the order that they run.
   std::vector<Collective> Collectives() const;

@@ -74,9 +74,9 @@ Candidates::Candidates(std::shared_ptr<const Graph> graph, const Dataflow& flow,
   // Propagation adds the strategies that unusual pins call for, and shows where the batch goes.
   std::vector<Strategy> seeds;
   if (recipe || std::ranges::any_of(pins, [](const auto& pin) { return pin.has_value(); })) {
-    seeds =
-        Propagate(graph, mesh, recipe ? BatchPins(graph_, mesh_, recipe->data_axes & axes_) : pins)
-            .strategies;
+    seeds = Propagate(graph, flow, mesh,
+                      recipe ? BatchPins(graph_, mesh_, recipe->data_axes & axes_) : pins)
+                .strategies;
   }
   std::unordered_map<uint64_t, CandidateList> known;
   for (int id = 0; id < std::ssize(graph_.nodes()); ++id) {
@@ -283,15 +283,10 @@ std::vector<Candidate> Candidates::ListFor(int id, const Strategy* seed) const {
     strategies.push_back(*seed);
   }
   if (recipe_) KeepToRecipe(id, *seed, strategies);
-  if (flow_.is_differentiated(id)) {  // Gradients pass only through pending sums.
+  if (flow_.is_differentiated(id)) {
     std::erase_if(strategies, [&](const Strategy& strategy) {
-      return strategy.factors.op != ReduceOp::kSum ||
-             std::ranges::any_of(strategy.factors.cuts, [&](const Cut& cut) {
-               return sig.factors[cut.dim].leaves_partial() &&
-                      sig.factors[cut.dim].op != ReduceOp::kSum;
-             });
+      return !AxesThatBlockGradients(sig, strategy, mesh_).empty();
     });
-    if (strategies.empty()) strategies.emplace_back();
   }
 
   // Putting off the sum of a partial gradient pays only on the way to a weight.

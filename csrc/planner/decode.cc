@@ -70,7 +70,7 @@ void Formulation::LayOutBookkeeping(Plan& plan) const {
       pins[value] = common_layout(value, false);
     }
   }
-  const Plan spread = Propagate(plan.graph, plan.mesh, pins);
+  const Plan spread = Propagate(plan.graph, flow_, plan.mesh, pins);
   for (int id = 0; id < std::ssize(graph_.nodes()); ++id) {
     if (candidates.of_node(id)) continue;
     plan.strategies[id] = spread.strategies[id];

@@ -108,7 +108,7 @@ class Planner {
       Fail(
           "the search found no plan at all; raise the time limit, or use fewer pins or mesh axes.");
     }
-    Outcome outcome = {ScheduledPlan(formulation.Decode(choices)), {}};
+    Outcome outcome = {ScheduledPlan(formulation.Decode(choices), flow_), {}};
     outcome.estimate = EstimatePlan(outcome.plan, costs_);
     return outcome;
   }

@@ -28,6 +28,11 @@ struct Score {
 
 constexpr Score kWorst = {.traffic = {std::numeric_limits<double>::infinity(), 0}};
 
+bool BlocksGradients(const Signature& sig, const Strategy& strategy, const Mesh& mesh,
+                     const Situation& situation) {
+  return situation.is_differentiated && !AxesThatBlockGradients(sig, strategy, mesh).empty();
+}
+
 bool RunsAsGiven(const Signature& sig, const Strategy& strategy, const Situation& situation) {
   for (int i = 0; i < sig.inputs.size(); ++i) {
     const Layout& given = *situation.inputs[i];
@@ -55,6 +60,7 @@ std::optional<Strategy> AsGiven(const Signature& sig, const Mesh& mesh,
     if (!sig.inputs[i].is_unread()) TryCarry(sig, strategy, i, *situation.inputs[i], mesh);
   }
   if (!RunsAsGiven(sig, strategy, situation)) return std::nullopt;
+  if (BlocksGradients(sig, strategy, mesh, situation)) return std::nullopt;
   return strategy;
 }
 
@@ -171,6 +177,7 @@ class Search {
 
   // Gives up, with the worst score, once the strategy is sure to lose to `rival`.
   Score Evaluate(const Strategy& strategy, const Score& rival) const {
+    if (BlocksGradients(sig_, strategy, mesh_, situation_)) return kWorst;
     Score score;
     for (const Cut& cut : strategy.factors.cuts) {
       if (IsEven({&cut, 1}, sig_.factors[cut.dim].size, mesh_)) continue;

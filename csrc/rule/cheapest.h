@@ -18,6 +18,7 @@ struct Situation {
   // The axes that may take a cut which no operand has, and whether that cut may be uneven.
   AxisSet free_axes = AxisSet::First(kMaxMeshAxes);
   bool may_cut_unevenly = true;
+  bool is_differentiated = false;  // So gradients must pass through the strategy.
 };
 
 // Inputs that are legal as they stand never move. Otherwise the result is the strategy that sends

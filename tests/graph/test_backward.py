@@ -69,7 +69,6 @@ def test_frozen_weights_cost_nothing():
     [
         (lambda x: (x + 1, x * 2), 'named "loss"'),
         (lambda x: x > 0, "nothing that takes a gradient"),
-        (lambda x: x.max(), "pending max"),
     ],
 )
 def test_what_cannot_be_trained_is_refused(function, message):
