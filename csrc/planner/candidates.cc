@@ -2,6 +2,7 @@
 
 #include "base/hash.h"
 #include "graph/propagate.h"
+#include "layout/geometry.h"
 #include "planner/cost.h"
 
 namespace spmd {
@@ -11,8 +12,8 @@ constexpr size_t kMostCandidates = 4096;
 constexpr int64_t kLargestTable = 4096;  // Elements in a buffer that counts as bookkeeping.
 constexpr int kMostStrides = 3;
 
-// Lets `axes` cut `dim` inside its other cuts, if each rank gets something. The first has `blocks`
-// outside it or, given 0, follows the others with no stride.
+// Lets `axes` cut `dim` inside its other cuts, if it has an index for each rank. The first has
+// `blocks` outside it or, given 0, follows the others with no stride.
 bool AppendCuts(Layout& layout, int dim, AxisSet axes, int64_t blocks, int64_t size,
                 const Mesh& mesh) {
   const int64_t pieces = Pieces(layout.CutsOf(dim), mesh);
@@ -216,8 +217,8 @@ void Candidates::SpreadStride(int start, Cut start_cut) {
 }
 
 // Axes that share a factor do so in mesh order. A pending sum passes through no product, which
-// every rank would have to repeat.
-std::vector<Strategy> Candidates::Enumerate(int id) const {
+// every rank would have to repeat. Ranks are left idle only where the seed leaves them so.
+std::vector<Strategy> Candidates::Enumerate(int id, const Strategy* seed) const {
   const Signature& sig = graph_.nodes()[id].op->sig;
   const int carrying_groups = Multiplies(sig) ? 0 : sig.linear_groups.size();
   std::vector<Strategy> all(1);
@@ -227,8 +228,11 @@ std::vector<Strategy> Candidates::Enumerate(int id) const {
       extended.push_back(strategy);
       const auto try_cut = [&](int factor, int64_t blocks) {
         Strategy finer = strategy;
-        if (AppendCuts(finer.factors, factor, axes, blocks, sig.factors[factor].size, mesh_) &&
-            IsLegal(sig, finer, mesh_)) {
+        const int64_t size = sig.factors[factor].size;
+        if (!AppendCuts(finer.factors, factor, axes, blocks, size, mesh_)) return;
+        const std::span<const Cut> cuts = finer.factors.CutsOf(factor);
+        const bool is_seeded = seed && std::ranges::equal(cuts, seed->factors.CutsOf(factor));
+        if ((is_seeded || !LeavesRanksIdle(size, cuts, mesh_)) && IsLegal(sig, finer, mesh_)) {
           extended.push_back(finer);
         }
       };
@@ -277,7 +281,7 @@ void Candidates::KeepToRecipe(int id, const Strategy& seed,
 std::vector<Candidate> Candidates::ListFor(int id, const Strategy* seed) const {
   const Node& node = graph_.nodes()[id];
   const Signature& sig = node.op->sig;
-  std::vector<Strategy> strategies = Enumerate(id);
+  std::vector<Strategy> strategies = Enumerate(id, seed);
   if (seed &&
       std::ranges::find(strategies, seed->factors, &Strategy::factors) == strategies.end()) {
     strategies.push_back(*seed);
@@ -326,6 +330,7 @@ std::vector<Layout> Candidates::OfSource(int id, std::span<const Layout> needed)
         Layout finer = layouts[i];
         const bool is_first = finer.CutsOf(dim).empty();
         if (AppendCuts(finer, dim, axes, 0, shape[dim], mesh_) &&
+            !LeavesRanksIdle(shape[dim], finer.CutsOf(dim), mesh_) &&
             (is_first || IsEven(finer.CutsOf(dim), shape[dim], mesh_)) &&
             std::ranges::find(layouts, finer) == layouts.end()) {
           layouts.push_back(std::move(finer));

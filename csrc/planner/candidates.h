@@ -44,7 +44,7 @@ class Candidates {
   void SpreadOrigins();
   void FindStrides();
   void SpreadStride(int value, Cut cut);
-  std::vector<Strategy> Enumerate(int node) const;
+  std::vector<Strategy> Enumerate(int node, const Strategy* seed) const;
   std::vector<Candidate> ListFor(int node, const Strategy* seed) const;
   void KeepToRecipe(int node, const Strategy& seed, std::vector<Strategy>& strategies) const;
 

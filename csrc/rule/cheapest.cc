@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "layout/geometry.h"
 #include "layout/reshard.h"
 #include "layout/text.h"
 
@@ -184,6 +185,7 @@ class Search {
       ++score.uneven_cuts;
       if (!situation_.may_cut_unevenly && !seen_.contains({cut.dim, cut.axis})) return kWorst;
     }
+    if (score.uneven_cuts > 0 && ChoosesToIdle(strategy)) return kWorst;
     for (const Statistic& statistic : sig_.statistics) {
       const AxisSet axes = StatisticAxes(statistic, strategy, mesh_);
       if (axes.empty()) continue;
@@ -219,6 +221,31 @@ class Search {
       score.changed_axes += DifferingAxes(*situation_.inputs[i], needed).size();
     }
     return score;
+  }
+
+  // Whether it leaves ranks with nothing to do, by cuts that are not settled already.
+  bool ChoosesToIdle(const Strategy& strategy) const {
+    return std::ranges::any_of(strategy.factors.cuts, [&](const Cut& cut) {
+      return LeavesRanksIdle(sig_.factors[cut.dim].size, strategy.factors.CutsOf(cut.dim), mesh_) &&
+             !IsSettled(cut);
+    });
+  }
+
+  // Whether an output is wanted with this cut, or some input has it and no other that has the
+  // factor uses the axis differently.
+  bool IsSettled(const Cut& cut) const {
+    for (size_t i = 0; i < situation_.outputs.size(); ++i) {
+      const Cut* wanted = situation_.outputs[i].layout.Find(cut.axis);
+      if (wanted && ToFactor(sig_, sig_.outputs[i], *wanted) == cut) return true;
+    }
+    bool is_given = false;
+    for (int i = 0; i < sig_.inputs.size(); ++i) {
+      const Cut* given = situation_.inputs[i]->Find(cut.axis);
+      if (!given || sig_.inputs[i].is_unread() || !sig_.inputs[i].Has(cut.dim)) continue;
+      if (ToFactor(sig_, sig_.inputs[i], *given) != cut) return false;
+      is_given = true;
+    }
+    return is_given;
   }
 
   // On several axes, many strategies need an input in the same layout.
@@ -271,7 +298,10 @@ Strategy Merge(const Signature& sig, const Mesh& mesh, std::span<const Layout* c
   SmallVector<Claim, 6> claims;
   const auto add = [&](const OperandInfo& operand, const Layout* layout) {
     if (layout->cuts.empty() || operand.is_unread()) return;
-    const double bytes = EstimateShardBytes(operand.type, Layout(), mesh);
+    const bool idles = std::ranges::any_of(layout->cuts, [&](const Cut& cut) {
+      return LeavesRanksIdle(operand.type.shape[cut.dim], layout->CutsOf(cut.dim), mesh);
+    });
+    const double bytes = idles ? 0 : EstimateShardBytes(operand.type, Layout(), mesh);
     int index = claims.size();
     while (index > 0 && claims[index - 1].bytes < bytes) --index;
     claims.insert(index, {&operand, layout, bytes});

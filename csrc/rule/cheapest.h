@@ -22,13 +22,14 @@ struct Situation {
 };
 
 // Inputs that are legal as they stand never move. Otherwise the result is the strategy that sends
-// the fewest bytes, counting a pending reduction as an all-reduce. If no output is wanted in any
-// layout, it follows the unread inputs.
+// the fewest bytes, counting a pending reduction as an all-reduce, of those that leave no more
+// ranks idle than the operands do. If no output is wanted in any layout, it follows the unread
+// inputs.
 Strategy Cheapest(const Signature& sig, const Mesh& mesh, const Situation& situation);
 
-// A strategy made of the operands' own cuts, the largest operand choosing first. It needs no
-// search, and is the cheapest one unless they conflict. `outputs` may be empty. Unread inputs have
-// no say.
+// A strategy made of the operands' own cuts. The largest operand chooses first, one that leaves
+// ranks idle last, and an unread one not at all. It needs no search, and is the cheapest one unless
+// they conflict. `outputs` may be empty.
 Strategy Merge(const Signature& sig, const Mesh& mesh, std::span<const Layout* const> inputs,
                std::span<const Layout* const> outputs);
 
