@@ -2,7 +2,8 @@
 //
 //   1. Spread the pins' cuts through each op's factors, in both directions, until nothing changes.
 //      An axis that has not reached a value is unknown there, not replicated. Cuts pass from an
-//      unread input only once the others have spread, and never to one.
+//      unread input only once the others have spread, and never to one. A cut by which a weight
+//      is only stored does not pass through a product.
 //   2. Going backward, keep of each value's cuts those that all its users can take, and note the
 //      axes along which a user needs it whole.
 //   3. Going forward, give each op its cheapest strategy, counting the way to those wanted layouts.
@@ -10,6 +11,7 @@
 #include "graph/propagate.h"
 
 #include <deque>
+#include <forward_list>
 
 #include "rule/cheapest.h"
 
@@ -34,6 +36,7 @@ class Propagation {
   }
 
   void Run(Plan& plan) {
+    FindStoredWeights();
     SpreadCuts([](const Node&) { return true; });
     follows_unread_ = true;
     SpreadCuts([](const Node& node) {
@@ -45,10 +48,55 @@ class Propagation {
   }
 
  private:
+  void FindStoredWeights() {
+    AxisSet batch_axes, weight_axes;
+    for (size_t id = 0; id < pins_.size(); ++id) {
+      const ValueKind kind = graph_.values()[id].kind;
+      is_weight_.push_back(kind != ValueKind::kInput);
+      if (!pins_[id]) continue;
+      if (kind == ValueKind::kParameter) weight_axes |= pins_[id]->cut_axes();
+      if (kind != ValueKind::kInput) continue;
+      for (const Cut& cut : pins_[id]->CutsOf(0)) batch_axes.add(cut.axis);
+    }
+    storage_axes_ = (batch_axes & weight_axes) - mesh_.unit_axes();
+    if (storage_axes_.empty()) return;
+    for (const Node& node : graph_.nodes()) {
+      for (int i = 0; i < node.inputs.size(); ++i) {
+        if (node.op->sig.inputs[i].reading == Reading::kDType) continue;
+        if (is_weight_[node.inputs[i]]) continue;
+        for (int value : node.outputs) is_weight_[value] = false;
+      }
+    }
+  }
+
+  // A weight's cut along an axis of the batch says how it is stored, as in FSDP, and not how to
+  // divide the work. The exception is a factor that all operands have, such as the experts.
+  AxisSet StoredAlong(const Node& node, int input, const Layout& layout) const {
+    if (storage_axes_.empty() || !is_weight_[node.inputs[input]]) return {};
+    const Signature& sig = node.op->sig;
+    AxisSet axes;
+    for (const Cut& given : layout.cuts) {
+      if (!storage_axes_.contains(given.axis)) continue;
+      const std::optional<Cut> cut = ToFactor(sig, sig.inputs[input], given);
+      const auto has_it = [&](const OperandInfo& operand) { return operand.Has(cut->dim); };
+      if (!cut || !std::ranges::all_of(sig.inputs, has_it) || !has_it(sig.outputs[0])) {
+        axes.add(given.axis);
+      }
+    }
+    return axes;
+  }
+
   Strategy Merged(int id, const std::vector<Want>& inputs) const {
     const Node& node = graph_.nodes()[id];
     LayoutRefs in, out;
-    for (int value : node.inputs) in.push_back(&inputs[value].layout);
+    std::forward_list<Layout> gathered;
+    for (int i = 0; i < node.inputs.size(); ++i) {
+      in.push_back(&inputs[node.inputs[i]].layout);
+      if (const AxisSet axes = StoredAlong(node, i, *in[i]); !axes.empty()) {
+        gathered.emplace_front(*in[i]).Uncut(axes, mesh_);
+        in[i] = &gathered.front();
+      }
+    }
     for (int value : node.outputs) out.push_back(&wants_[value].layout);
     Strategy strategy = Merge(node.op->sig, mesh_, in, out);
     if (flow_.is_differentiated(id)) {
@@ -132,6 +180,14 @@ class Propagation {
     }
   }
 
+  // A value that a stored weight took from the batch's cut goes back once, not once for each user.
+  bool ReturnsToBatch(int value, const Layout& made) const {
+    const Layout& wanted = wants_[value].layout;
+    const AxisSet axes = storage_axes_ & wanted.cut_axes();
+    return !axes.empty() && flow_.uses(value).size() > 1 &&
+           !(DifferingAxes(made, wanted) & axes).empty();
+  }
+
   void ChooseStrategies(Plan& plan) const {
     plan.layouts.reserve(wants_.size());
     plan.strategies.reserve(graph_.nodes().size());
@@ -143,11 +199,13 @@ class Propagation {
       const Signature& sig = node.op->sig;
       LayoutRefs inputs;
       SmallVector<Want, 2> outputs;
+      SmallVector<int, 2> stored;
       AxisSet cut, pending, needed_whole;
       for (int i = 0; i < node.inputs.size(); ++i) {
         const int value = node.inputs[i];
         inputs.push_back(&latest[value]);
         if (sig.inputs[i].is_unread()) continue;
+        if (!StoredAlong(node, i, latest[value]).empty()) stored.push_back(i);
         cut |= latest[value].cut_axes();
         pending |= latest[value].partial;
         if (!pins_[value]) needed_whole |= wants_[value].axes - wants_[value].layout.cut_axes();
@@ -158,7 +216,9 @@ class Propagation {
                                    .outputs = outputs,
                                    .free_axes = cut | (pending - needed_whole),
                                    .may_cut_unevenly = false,
-                                   .is_differentiated = flow_.is_differentiated(id)};
+                                   .is_differentiated = flow_.is_differentiated(id),
+                                   .storage_axes = storage_axes_,
+                                   .stored_inputs = stored};
       const Strategy& strategy = plan.strategies.emplace_back(Cheapest(sig, mesh_, situation));
 
       for (int i = 0; i < node.inputs.size(); ++i) {
@@ -168,7 +228,10 @@ class Propagation {
       }
       for (int i = 0; i < node.outputs.size(); ++i) {
         const int value = node.outputs[i];
-        if (!pins_[value]) plan.layouts[value] = latest[value] = OutputLayout(sig, i, strategy);
+        if (pins_[value]) continue;
+        const Layout made = OutputLayout(sig, i, strategy);
+        plan.layouts[value] = latest[value] =
+            ReturnsToBatch(value, made) ? wants_[value].layout : made;
       }
     }
   }
@@ -196,6 +259,8 @@ class Propagation {
   const Pinned pins_;
   std::vector<SmallVector<int, 4>> neighbors_;  // The nodes that make or use each value.
   std::vector<Want> wants_;
+  AxisSet storage_axes_;         // Those that cut both the batch and some parameter.
+  std::vector<bool> is_weight_;  // Whether each value comes from parameters and constants alone.
   bool follows_unread_ = false;
 };
 

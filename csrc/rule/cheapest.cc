@@ -14,6 +14,8 @@ namespace {
 // all of them for three axes, and bounds the work for more.
 constexpr size_t kBeamWidth = 256;
 constexpr int kMostMoves = 256;
+// In training a tensor moves once each way, but a weight is also gathered again for backward.
+constexpr double kRegatheringFactor = 1.5;
 
 // Less is better, field by field.
 struct Score {
@@ -65,6 +67,22 @@ std::optional<Strategy> AsGiven(const Signature& sig, const Mesh& mesh,
   return strategy;
 }
 
+// Whether, along those axes, an output is left partial or a stored weight takes it from the cut
+// that is wanted. That is legal only by chance, so the strategy has to prove itself against the
+// others.
+bool StraysAlongStorageAxes(const Signature& sig, const Strategy& strategy,
+                            const Situation& situation) {
+  if (situation.storage_axes.empty()) return false;
+  for (size_t i = 0; i < situation.outputs.size(); ++i) {
+    const Layout made = OutputLayout(sig, static_cast<int>(i), strategy);
+    const Layout& wanted = situation.outputs[i].layout;
+    AxisSet astray = made.partial;
+    if (!situation.stored_inputs.empty()) astray |= DifferingAxes(made, wanted) & wanted.cut_axes();
+    if (!(astray & situation.storage_axes).empty()) return true;
+  }
+  return false;
+}
+
 // Slicing the inputs is free, so an operand may as well have those of `layout`'s cuts that lead to
 // no collective.
 void SliceToward(const Signature& sig, const Mesh& mesh, const OperandInfo& operand,
@@ -85,6 +103,7 @@ class Search {
       : sig_(sig), mesh_(mesh), situation_(situation) {}
 
   Strategy Run() {
+    FindRequiredCuts();
     SmallVector<Roles, 3> roles;
     for (int axis : mesh_.axes()) AddRoles(axis, roles.emplace_back());
     SmallVector<const Layout*, 4> wanted;
@@ -127,6 +146,16 @@ class Search {
   }
 
  private:
+  // That a weight must be gathered anyway is no reason to undo its cuts along the other axes.
+  void FindRequiredCuts() {
+    for (int input : situation_.stored_inputs) {
+      Layout gathered = *situation_.inputs[input];
+      gathered.Uncut(situation_.storage_axes, mesh_);
+      Adopt(sig_, required_, sig_.inputs[input], gathered, mesh_, mesh_.axes() - mesh_.unit_axes());
+    }
+    if (BlocksGradients(sig_, required_, mesh_, situation_)) required_ = {};
+  }
+
   // The roles that the operands give an axis come first, so that they win ties.
   void AddRoles(int axis, Roles& roles) {
     const auto add = [&](Role role) {
@@ -179,6 +208,10 @@ class Search {
   // Gives up, with the worst score, once the strategy is sure to lose to `rival`.
   Score Evaluate(const Strategy& strategy, const Score& rival) const {
     if (BlocksGradients(sig_, strategy, mesh_, situation_)) return kWorst;
+    for (const Cut& required : required_.factors.cuts) {
+      const Cut* cut = strategy.factors.Find(required.axis);
+      if (!cut || cut->dim != required.dim) return kWorst;
+    }
     Score score;
     for (const Cut& cut : strategy.factors.cuts) {
       if (IsEven({&cut, 1}, sig_.factors[cut.dim].size, mesh_)) continue;
@@ -212,7 +245,10 @@ class Search {
           !(DifferingAxes(*situation_.inputs[0], needed) - mesh_.unit_axes()).empty()) {
         return kWorst;
       }
-      const Traffic move = MoveTraffic(i, needed);
+      Traffic move = MoveTraffic(i, needed);
+      if (situation_.is_differentiated && situation_.stored_inputs.contains(i)) {
+        move.bytes *= kRegatheringFactor;
+      }
       score.traffic += move;
       score.bytes_now += move.bytes;
       if (!sig_.inputs[i].is_addend) {
@@ -283,6 +319,7 @@ class Search {
   const Mesh& mesh_;
   const Situation& situation_;
   SmallVector<std::pair<int, int>, 8> seen_;  // The (factor, axis) pairs that some operand has.
+  Strategy required_;
   mutable SmallVector<std::pair<uint64_t, Traffic>, 32> moves_;
 };
 
@@ -328,7 +365,9 @@ Strategy Cheapest(const Signature& sig, const Mesh& mesh, const Situation& situa
   for (size_t i = 0; strategy && i < situation.outputs.size(); ++i) {
     SliceToward(sig, mesh, sig.outputs[i], situation.outputs[i].layout, *strategy);
   }
-  if (!strategy) strategy = Search(sig, mesh, situation).Run();
+  if (!strategy || StraysAlongStorageAxes(sig, *strategy, situation)) {
+    strategy = Search(sig, mesh, situation).Run();
+  }
   if (situation.outputs.empty()) FollowUnread(sig, mesh, situation.inputs, *strategy);
   return *std::move(strategy);
 }

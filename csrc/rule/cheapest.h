@@ -19,12 +19,15 @@ struct Situation {
   AxisSet free_axes = AxisSet::First(kMaxMeshAxes);
   bool may_cut_unevenly = true;
   bool is_differentiated = false;  // So gradients must pass through the strategy.
+  // The axes over which weights are cut only to be stored, and the inputs that are such weights.
+  AxisSet storage_axes = {};
+  SmallVector<int, 2> stored_inputs = {};
 };
 
-// Inputs that are legal as they stand never move. Otherwise the result is the strategy that sends
-// the fewest bytes, counting a pending reduction as an all-reduce, of those that leave no more
-// ranks idle than the operands do. If no output is wanted in any layout, it follows the unread
-// inputs.
+// Inputs that are legal as they stand do not move, unless the result would block gradients or stray
+// along a storage axis. Otherwise the result is the strategy that sends the fewest bytes, counting
+// a pending reduction as an all-reduce, of those that leave no ranks idle by choice. If no output
+// is wanted in any layout, it follows the unread inputs.
 Strategy Cheapest(const Signature& sig, const Mesh& mesh, const Situation& situation);
 
 // A strategy made of the operands' own cuts. The largest operand chooses first, one that leaves
