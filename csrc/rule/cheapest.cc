@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "layout/geometry.h"
 #include "layout/reshard.h"
 #include "layout/text.h"
 
@@ -13,6 +14,8 @@ namespace {
 // all of them for three axes, and bounds the work for more.
 constexpr size_t kBeamWidth = 256;
 constexpr int kMostMoves = 256;
+// In training a tensor moves once each way, but a weight is also gathered again for backward.
+constexpr double kRegatheringFactor = 1.5;
 
 // Less is better, field by field.
 struct Score {
@@ -27,6 +30,11 @@ struct Score {
 };
 
 constexpr Score kWorst = {.traffic = {std::numeric_limits<double>::infinity(), 0}};
+
+bool BlocksGradients(const Signature& sig, const Strategy& strategy, const Mesh& mesh,
+                     const Situation& situation) {
+  return situation.is_differentiated && !AxesThatBlockGradients(sig, strategy, mesh).empty();
+}
 
 bool RunsAsGiven(const Signature& sig, const Strategy& strategy, const Situation& situation) {
   for (int i = 0; i < sig.inputs.size(); ++i) {
@@ -55,7 +63,24 @@ std::optional<Strategy> AsGiven(const Signature& sig, const Mesh& mesh,
     if (!sig.inputs[i].is_unread()) TryCarry(sig, strategy, i, *situation.inputs[i], mesh);
   }
   if (!RunsAsGiven(sig, strategy, situation)) return std::nullopt;
+  if (BlocksGradients(sig, strategy, mesh, situation)) return std::nullopt;
   return strategy;
+}
+
+// Whether, along those axes, an output is left partial or a stored weight takes it from the cut
+// that is wanted. That is legal only by chance, so the strategy has to prove itself against the
+// others.
+bool StraysAlongStorageAxes(const Signature& sig, const Strategy& strategy,
+                            const Situation& situation) {
+  if (situation.storage_axes.empty()) return false;
+  for (size_t i = 0; i < situation.outputs.size(); ++i) {
+    const Layout made = OutputLayout(sig, static_cast<int>(i), strategy);
+    const Layout& wanted = situation.outputs[i].layout;
+    AxisSet astray = made.partial;
+    if (!situation.stored_inputs.empty()) astray |= DifferingAxes(made, wanted) & wanted.cut_axes();
+    if (!(astray & situation.storage_axes).empty()) return true;
+  }
+  return false;
 }
 
 // Slicing the inputs is free, so an operand may as well have those of `layout`'s cuts that lead to
@@ -78,6 +103,7 @@ class Search {
       : sig_(sig), mesh_(mesh), situation_(situation) {}
 
   Strategy Run() {
+    FindRequiredCuts();
     SmallVector<Roles, 3> roles;
     for (int axis : mesh_.axes()) AddRoles(axis, roles.emplace_back());
     SmallVector<const Layout*, 4> wanted;
@@ -120,6 +146,16 @@ class Search {
   }
 
  private:
+  // That a weight must be gathered anyway is no reason to undo its cuts along the other axes.
+  void FindRequiredCuts() {
+    for (int input : situation_.stored_inputs) {
+      Layout gathered = *situation_.inputs[input];
+      gathered.Uncut(situation_.storage_axes, mesh_);
+      Adopt(sig_, required_, sig_.inputs[input], gathered, mesh_, mesh_.axes() - mesh_.unit_axes());
+    }
+    if (BlocksGradients(sig_, required_, mesh_, situation_)) required_ = {};
+  }
+
   // The roles that the operands give an axis come first, so that they win ties.
   void AddRoles(int axis, Roles& roles) {
     const auto add = [&](Role role) {
@@ -171,12 +207,18 @@ class Search {
 
   // Gives up, with the worst score, once the strategy is sure to lose to `rival`.
   Score Evaluate(const Strategy& strategy, const Score& rival) const {
+    if (BlocksGradients(sig_, strategy, mesh_, situation_)) return kWorst;
+    for (const Cut& required : required_.factors.cuts) {
+      const Cut* cut = strategy.factors.Find(required.axis);
+      if (!cut || cut->dim != required.dim) return kWorst;
+    }
     Score score;
     for (const Cut& cut : strategy.factors.cuts) {
       if (IsEven({&cut, 1}, sig_.factors[cut.dim].size, mesh_)) continue;
       ++score.uneven_cuts;
       if (!situation_.may_cut_unevenly && !seen_.contains({cut.dim, cut.axis})) return kWorst;
     }
+    if (score.uneven_cuts > 0 && ChoosesToIdle(strategy)) return kWorst;
     for (const Statistic& statistic : sig_.statistics) {
       const AxisSet axes = StatisticAxes(statistic, strategy, mesh_);
       if (axes.empty()) continue;
@@ -203,7 +245,10 @@ class Search {
           !(DifferingAxes(*situation_.inputs[0], needed) - mesh_.unit_axes()).empty()) {
         return kWorst;
       }
-      const Traffic move = MoveTraffic(i, needed);
+      Traffic move = MoveTraffic(i, needed);
+      if (situation_.is_differentiated && situation_.stored_inputs.contains(i)) {
+        move.bytes *= kRegatheringFactor;
+      }
       score.traffic += move;
       score.bytes_now += move.bytes;
       if (!sig_.inputs[i].is_addend) {
@@ -212,6 +257,31 @@ class Search {
       score.changed_axes += DifferingAxes(*situation_.inputs[i], needed).size();
     }
     return score;
+  }
+
+  // Whether it leaves ranks with nothing to do, by cuts that are not settled already.
+  bool ChoosesToIdle(const Strategy& strategy) const {
+    return std::ranges::any_of(strategy.factors.cuts, [&](const Cut& cut) {
+      return LeavesRanksIdle(sig_.factors[cut.dim].size, strategy.factors.CutsOf(cut.dim), mesh_) &&
+             !IsSettled(cut);
+    });
+  }
+
+  // Whether an output is wanted with this cut, or some input has it and no other that has the
+  // factor uses the axis differently.
+  bool IsSettled(const Cut& cut) const {
+    for (size_t i = 0; i < situation_.outputs.size(); ++i) {
+      const Cut* wanted = situation_.outputs[i].layout.Find(cut.axis);
+      if (wanted && ToFactor(sig_, sig_.outputs[i], *wanted) == cut) return true;
+    }
+    bool is_given = false;
+    for (int i = 0; i < sig_.inputs.size(); ++i) {
+      const Cut* given = situation_.inputs[i]->Find(cut.axis);
+      if (!given || sig_.inputs[i].is_unread() || !sig_.inputs[i].Has(cut.dim)) continue;
+      if (ToFactor(sig_, sig_.inputs[i], *given) != cut) return false;
+      is_given = true;
+    }
+    return is_given;
   }
 
   // On several axes, many strategies need an input in the same layout.
@@ -249,6 +319,7 @@ class Search {
   const Mesh& mesh_;
   const Situation& situation_;
   SmallVector<std::pair<int, int>, 8> seen_;  // The (factor, axis) pairs that some operand has.
+  Strategy required_;
   mutable SmallVector<std::pair<uint64_t, Traffic>, 32> moves_;
 };
 
@@ -264,7 +335,10 @@ Strategy Merge(const Signature& sig, const Mesh& mesh, std::span<const Layout* c
   SmallVector<Claim, 6> claims;
   const auto add = [&](const OperandInfo& operand, const Layout* layout) {
     if (layout->cuts.empty() || operand.is_unread()) return;
-    const double bytes = EstimateShardBytes(operand.type, Layout(), mesh);
+    const bool idles = std::ranges::any_of(layout->cuts, [&](const Cut& cut) {
+      return LeavesRanksIdle(operand.type.shape[cut.dim], layout->CutsOf(cut.dim), mesh);
+    });
+    const double bytes = idles ? 0 : EstimateShardBytes(operand.type, Layout(), mesh);
     int index = claims.size();
     while (index > 0 && claims[index - 1].bytes < bytes) --index;
     claims.insert(index, {&operand, layout, bytes});
@@ -291,7 +365,9 @@ Strategy Cheapest(const Signature& sig, const Mesh& mesh, const Situation& situa
   for (size_t i = 0; strategy && i < situation.outputs.size(); ++i) {
     SliceToward(sig, mesh, sig.outputs[i], situation.outputs[i].layout, *strategy);
   }
-  if (!strategy) strategy = Search(sig, mesh, situation).Run();
+  if (!strategy || StraysAlongStorageAxes(sig, *strategy, situation)) {
+    strategy = Search(sig, mesh, situation).Run();
+  }
   if (situation.outputs.empty()) FollowUnread(sig, mesh, situation.inputs, *strategy);
   return *std::move(strategy);
 }

@@ -18,16 +18,21 @@ struct Situation {
   // The axes that may take a cut which no operand has, and whether that cut may be uneven.
   AxisSet free_axes = AxisSet::First(kMaxMeshAxes);
   bool may_cut_unevenly = true;
+  bool is_differentiated = false;  // So gradients must pass through the strategy.
+  // The axes over which weights are cut only to be stored, and the inputs that are such weights.
+  AxisSet storage_axes = {};
+  SmallVector<int, 2> stored_inputs = {};
 };
 
-// Inputs that are legal as they stand never move. Otherwise the result is the strategy that sends
-// the fewest bytes, counting a pending reduction as an all-reduce. If no output is wanted in any
-// layout, it follows the unread inputs.
+// Inputs that are legal as they stand do not move, unless the result would block gradients or stray
+// along a storage axis. Otherwise the result is the strategy that sends the fewest bytes, counting
+// a pending reduction as an all-reduce, of those that leave no ranks idle by choice. If no output
+// is wanted in any layout, it follows the unread inputs.
 Strategy Cheapest(const Signature& sig, const Mesh& mesh, const Situation& situation);
 
-// A strategy made of the operands' own cuts, the largest operand choosing first. It needs no
-// search, and is the cheapest one unless they conflict. `outputs` may be empty. Unread inputs have
-// no say.
+// A strategy made of the operands' own cuts. The largest operand chooses first, one that leaves
+// ranks idle last, and an unread one not at all. It needs no search, and is the cheapest one unless
+// they conflict. `outputs` may be empty.
 Strategy Merge(const Signature& sig, const Mesh& mesh, std::span<const Layout* const> inputs,
                std::span<const Layout* const> outputs);
 
