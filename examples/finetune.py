@@ -56,9 +56,8 @@ def main() -> None:
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        total = loss.full_tensor().item()  # A collective, so every rank takes part.
         if dist.get_rank() == 0:
-            print(f"step {step}: loss {total:.3f}")
+            print(f"step {step}: loss {loss.item():.3f}")
     dist.destroy_process_group()
 
 

@@ -9,11 +9,12 @@ Registry& DefaultRegistry() {
   static Registry& registry = *[] {
     auto* rules = new Registry;
     for (const auto add :
-         {AddAttentionRules, AddConvolutionRules, AddCreationRules,  AddCrossEntropyRules,
-          AddEinsumRules,    AddEmbeddingRules,   AddGatherRules, AddGradientRules,    AddMatmulRules,
-          AddNormRules,      AddPadRules,         AddPointwiseRules, AddPoolingRules,
-          AddReductionRules, AddReplicatedRules,  AddReshapeRules,   AddScanRules,
-          AddScatterRules,   AddSliceRules,       AddSplitRules,     AddTileRules}) {
+         {AddAttentionRules, AddConvolutionRules, AddCreationRules,   AddCrossEntropyRules,
+          AddEinsumRules,    AddEmbeddingRules,   AddGatherRules,     AddGradientRules,
+          AddMatmulRules,    AddNormRules,        AddPadRules,        AddPointwiseRules,
+          AddPoolingRules,   AddReductionRules,   AddReplicatedRules, AddReshapeRules,
+          AddScanRules,      AddScatterRules,     AddSliceRules,      AddSplitRules,
+          AddTileRules}) {
       add(*rules);
     }
     return rules;

@@ -65,7 +65,8 @@ class Channel:
         """
         self._round, self._claims = self._round + 1, claims
         number = sum(
-            _hashed(name, claim.digest) * (1 - len(claim.replicas) * (claim.replicas[0] == self._own))
+            _hashed(name, claim.digest)
+            * (1 - len(claim.replicas) * (claim.replicas[0] == self._own))
             for name, claim in claims.items()
         )
         total = self._store.add(self._key("sum"), number % self._modulus * self._count_limit + 1)
@@ -85,7 +86,8 @@ class Channel:
         """Ends the round. Each claim on which replicas differ comes with two such processes."""
         if int(self._store.get(self._key("verdict"))) == 0:
             return {}
-        everyone, found = self.gather(self._claims), {}
+        everyone = self.gather(self._claims)
+        found: dict[str, tuple[int, int]] = {}
         for process, claims in everyone.items():
             for name, (own, replicas) in claims.items():
                 for other in (r for r in replicas if everyone[r].get(name, [None])[0] != own):

@@ -27,7 +27,9 @@ class Storage:
         # An optimizer cannot update the terms of a sum, so a pending one is made at each use.
         self.wrapper = Wrapper(name, spec._reduced, groups)
         self.is_strided = any(len(runs) > 1 for runs in spec._runs(groups.rank))
-        self._plain = Wrapper(name, in_mesh_order(spec._reduced), groups) if self.is_strided else None
+        self._plain = (
+            Wrapper(name, in_mesh_order(spec._reduced), groups) if self.is_strided else None
+        )
 
     def fits(self, tensor: Any) -> bool:
         return isinstance(tensor, torch.Tensor) and list(tensor.shape) == self.wrapper.spec.shape
@@ -37,7 +39,10 @@ class Storage:
 
     def unloaded(self, dtype: torch.dtype) -> Any:
         """Until a checkpoint is loaded, using it gives NaN."""
-        shape, fill = self.wrapper.spec.local_shape(self._groups.rank), torch.nan if dtype.is_floating_point else 0
+        shape, fill = (
+            self.wrapper.spec.local_shape(self._groups.rank),
+            torch.nan if dtype.is_floating_point else 0,
+        )
         return self.wrapper(torch.full(shape, fill, dtype=dtype, device=self._groups.device))
 
     def saved(self, tensor: torch.Tensor) -> Any:
@@ -85,4 +90,6 @@ def _save(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
 def _restore(optimizer: torch.optim.Optimizer) -> None:
     for parameter in (p for group in optimizer.param_groups for p in group["params"]):
         if (storage := _STORAGES.get(parameter)) and parameter in optimizer.state:
-            optimizer.state[parameter] = _converted(optimizer.state[parameter], storage, storage.held)
+            optimizer.state[parameter] = _converted(
+                optimizer.state[parameter], storage, storage.held
+            )

@@ -12,7 +12,12 @@ from spmd._core import DistTensorSpec, ShardingError
 
 def like(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
     """A tensor without values that autograd treats as it does this one."""
-    empty = torch.empty_strided(tensor.shape, torch.empty_like(tensor, device="meta").stride(), dtype=tensor.dtype, device=device)
+    empty = torch.empty_strided(
+        tensor.shape,
+        torch.empty_like(tensor, device="meta").stride(),
+        dtype=tensor.dtype,
+        device=device,
+    )
     empty.requires_grad_(tensor.requires_grad)
     with torch.enable_grad():
         return empty if tensor.is_leaf else empty.clone()

@@ -13,7 +13,16 @@ from spmd._runtime.execute import drawing, lower
 from spmd.torch._dropping import Dropping
 from spmd.torch._exchange import follow, together
 from spmd.torch._groups import Group
-from spmd.torch._program import CONNECTED, NO_GRADIENT, HandWrittenBackward, Move, Pass, Program, Run, Segment
+from spmd.torch._program import (
+    CONNECTED,
+    NO_GRADIENT,
+    HandWrittenBackward,
+    Move,
+    Pass,
+    Program,
+    Run,
+    Segment,
+)
 
 Slots = dict[int, torch.Tensor]
 

@@ -22,7 +22,9 @@ def as_module(given: Any) -> Any:
     if not isinstance(given, torch.export.ExportedProgram):
         return given
     if given not in _MODULES:
-        _MODULES[given] = given.module(check_guards=False) if torch.__version__ >= "2.9" else given.module()
+        _MODULES[given] = (
+            given.module(check_guards=False) if torch.__version__ >= "2.9" else given.module()
+        )
     return _MODULES[given]
 
 

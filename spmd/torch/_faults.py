@@ -17,7 +17,9 @@ import torch
 import spmd
 from spmd._core import ShardingError
 
-_FRAMEWORKS = tuple(os.path.dirname(str(package.__file__)) + os.sep for package in (torch, np, spmd))
+_FRAMEWORKS = tuple(
+    os.path.dirname(str(package.__file__)) + os.sep for package in (torch, np, spmd)
+)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
@@ -70,8 +72,11 @@ def calling_line() -> str:
 
 def defining_line(function: Any) -> str:
     """Where a function, or anything else that can be called, begins."""
-    for candidate in (function, *(getattr(function, n, None) for n in ("func", "hook", "__call__"))):
-        code = getattr(inspect.unwrap(candidate), "__code__", None)
+    for candidate in (
+        function,
+        *(getattr(function, n, None) for n in ("func", "hook", "__call__")),
+    ):
+        code = getattr(inspect.unwrap(candidate or function), "__code__", None)
         if code is not None and is_model_code(code.co_filename):
             return format_line(code.co_filename, code.co_firstlineno)
     return calling_line()

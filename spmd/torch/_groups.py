@@ -49,10 +49,14 @@ class _Hop:
         result = flat.new_empty(len(flat) // self.size)
         if not self._is_in_order:
             flat = flat.view(self.size, len(result))[self._order].reshape(-1)
-        _current("reduce_scatter_single", "reduce_scatter_tensor")(result, flat, _OPS[op], self.group)
+        _current("reduce_scatter_single", "reduce_scatter_tensor")(
+            result, flat, _OPS[op], self.group
+        )
         return result
 
-    def all_to_all(self, pieces: Sequence[torch.Tensor], lengths: Sequence[int]) -> list[torch.Tensor]:
+    def all_to_all(
+        self, pieces: Sequence[torch.Tensor], lengths: Sequence[int]
+    ) -> list[torch.Tensor]:
         sent, expected = [pieces[i] for i in self._order], [lengths[i] for i in self._order]
         arrived = sent[0].new_empty(sum(expected))
         dist.all_to_all_single(arrived, torch.cat(sent), expected, list(map(len, sent)), self.group)
@@ -61,7 +65,7 @@ class _Hop:
 
 
 class Group:
-    """`peers` are the plan's ranks in mesh order, and the methods take flat tensors in that order."""
+    """`peers` are the plan's ranks in mesh order. Flat tensors hold their parts in that order."""
 
     def __init__(self, hops: Sequence[_Hop], peers: Sequence[int], rank: int) -> None:
         self._hops, self.peers = hops, list(peers)
@@ -148,7 +152,9 @@ class Groups:
 
     def __init__(self, mesh: ProcessMesh, device_mesh: Any) -> None:
         self.mesh, self.device_mesh = mesh, device_mesh
-        self._processes = dict(zip(mesh.process_ids, device_mesh.mesh.flatten().tolist(), strict=True))
+        self._processes = dict(
+            zip(mesh.process_ids, device_mesh.mesh.flatten().tolist(), strict=True)
+        )
         self.rank = next(r for r, process in self._processes.items() if process == dist.get_rank())
         self.device = torch.device(device_mesh.device_type)
         if self.device.type != "cpu":

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from spmd._core import ShardingError
-from spmd.torch._capture.python_state import is_plain, is_same
+from spmd.torch._capture.python_state import is_same, is_setting
 from spmd.torch._faults import Fault, calling_line
 
 
@@ -39,9 +39,7 @@ def mirror(
             root.get_submodule(parent).add_module(name, holder)
         holder.training = source.training
         holder._fixed_settings = {
-            name: value
-            for name, value in vars(source).items()
-            if is_plain(value) and name != "training" and not name.startswith("_")
+            name: value for name, value in vars(source).items() if is_setting(name, value)
         }
         for name, tensor in (*source._parameters.items(), *source._buffers.items()):
             if tensor is None:

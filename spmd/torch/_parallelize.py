@@ -29,7 +29,9 @@ _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backw
 class ParallelModule(Mirror):
     """Holds a module's state as DTensors under the old names, and runs a plan in its place."""
 
-    def __init__(self, module: torch.nn.Module, plan: Plan, groups: Groups, channel: Channel) -> None:
+    def __init__(
+        self, module: torch.nn.Module, plan: Plan, groups: Groups, channel: Channel
+    ) -> None:
         super().__init__()
         graph = plan.graph
         self._plan, self._groups, self._replicas = plan, groups, Replicas(channel, groups)
@@ -71,7 +73,7 @@ class ParallelModule(Mirror):
         return self._steps[-1]
 
     def _changes_since_capture(self) -> Iterator[Fault]:
-        for setting in self._plan.graph._origin.outside_settings:
+        for setting in self._plan.graph._origin.python_settings:
             yield from setting.faults()
         for name, child in list(self.named_modules())[1:]:
             for hook in (hook for kind in _HOOKS for hook in getattr(child, kind).values()):
@@ -95,7 +97,9 @@ class ParallelModule(Mirror):
 
         step, state = self._step_for(CallMode.current(self._groups.device.type)), state_of(self)
         tensors = {value.id: inputs[name] for name, value in step.graph._sources["input"].items()}
-        tensors |= {value.id: state[name] for name, value in step.graph._sources["parameter"].items()}
+        tensors |= {
+            value.id: state[name] for name, value in step.graph._sources["parameter"].items()
+        }
         trains = step.loss is not None and torch.is_grad_enabled()
         _check_gradients(step, tensors, trains)
         step.origin.check_writes({value: local_of(tensor) for value, tensor in tensors.items()})
@@ -123,7 +127,9 @@ def _check_gradients(step: Step, tensors: Mapping[int, torch.Tensor], trains: bo
     for value, tensor in tensors.items() if trains else ():
         if tensor.requires_grad and value not in step.graph._trainable:
             name = step.graph._core.value_names()[value]
-            raise ShardingError(f'parallelize: "{name}" requires a gradient, but did not at capture.')
+            raise ShardingError(
+                f'parallelize: "{name}" requires a gradient, but did not at capture.'
+            )
 
 
 def parallelize(

@@ -96,7 +96,9 @@ class HandWrittenBackward:
         self.constants = {i: localize(t, plan.spec(i), groups) for i, t in graph._constants.items()}
         # The inputs never move, so their gradients may have other shapes than their shards.
         inputs = range(self.value_count, self.value_count + len(self.results))
-        self.input_shapes = {index: op._input_as_cut(index).local_shape(groups.rank) for index in inputs}
+        self.input_shapes = {
+            index: op._input_as_cut(index).local_shape(groups.rank) for index in inputs
+        }
 
 
 def _prepare(step: program.Run, call: Call, groups: Groups, is_differentiated: bool) -> Run:

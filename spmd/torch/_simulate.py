@@ -54,11 +54,16 @@ def simulate(
     if plan.graph._origin is None and plan.graph._example is None:
         raise ShardingError("simulate needs a plan for a graph from spmd.torch.capture.")
 
-    (inputs, _), state = split_arguments(signature_of(module.forward), args, kwargs), state_of(module)
+    (inputs, _), state = (
+        split_arguments(signature_of(module.forward), args, kwargs),
+        state_of(module),
+    )
 
     def match(plan: Plan) -> dict[int, torch.Tensor]:
         given = match_tensors("simulate", "input", plan.graph._sources["input"], inputs)
-        return given | match_tensors("simulate", "parameter", plan.graph._sources["parameter"], state)
+        return given | match_tensors(
+            "simulate", "parameter", plan.graph._sources["parameter"], state
+        )
 
     device_type = next((tensor.device.type for tensor in match(plan).values()), "cpu")
     try:

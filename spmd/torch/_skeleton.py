@@ -25,7 +25,9 @@ def _with_tensors(module: torch.nn.Module, device: torch.device | str) -> torch.
     for tensor in state_of(module).values():
         empty = _example.like(tensor, device)
         is_parameter = isinstance(tensor, torch.nn.Parameter)
-        copies[id(tensor)] = torch.nn.Parameter(empty, tensor.requires_grad) if is_parameter else empty
+        copies[id(tensor)] = (
+            torch.nn.Parameter(empty, tensor.requires_grad) if is_parameter else empty
+        )
 
     def copied(value: Any) -> Any:
         kind: Callable[..., Any] = type(value)
@@ -59,8 +61,8 @@ class Skeleton:
             graph._origin.faults[:] = [
                 Fault(
                     defining_line(module.forward),
-                    "the module reaches its own tensors through a closure, so it cannot be captured "
-                    "again for this call's autocast or grad mode",
+                    "the module reaches its own tensors through a closure, so it cannot be "
+                    "captured again for this call's autocast or grad mode",
                     "Capture it, and call parallelize, in the mode in which you call it",
                 )
             ]

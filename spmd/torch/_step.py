@@ -44,7 +44,7 @@ class Step:
         sources = [*graph._sources["input"].values(), *graph._sources["parameter"].values()]
         self._specs = {value.id: core.spec(value.id) for value in sources}
         self._holders = {v.id: parameters[n] for n, v in graph._sources["parameter"].items()}
-        # DTensor's item() gives one rank's term of a pending sum, so a number is never left pending.
+        # DTensor's item() gives one rank's term of a pending sum, so no number is left pending.
         self.outputs = {
             value.id: Wrapper(name, plan[name], groups, reduces=math.prod(plan[name].shape) == 1)
             for name, value in graph._outputs.items()
@@ -65,7 +65,10 @@ class Step:
     def _running(self) -> Iterator[None]:
         """The graph has autocast's casts in it already."""
         device = self.groups.device
-        with torch._C._DisableAutocast(), contextlib.nullcontext() if device.type == "cpu" else device:
+        with (
+            torch._C._DisableAutocast(),
+            contextlib.nullcontext() if device.type == "cpu" else device,
+        ):
             yield
 
     def __call__(self, tensors: Mapping[int, Any], trains: bool) -> Any:
@@ -82,7 +85,9 @@ class Step:
             results = dict(zip(self._wanted, execution.forward(self._wanted), strict=True))
             self.replicas.finish_call()
             outputs = {
-                value: wrap(results[value].clone() if value in self.origin.copied else results[value])
+                value: wrap(
+                    results[value].clone() if value in self.origin.copied else results[value]
+                )
                 for value, wrap in self.outputs.items()
             }
             for value, spec in self._updates.items():
@@ -98,7 +103,9 @@ class Step:
         """
         assert self.loss is not None
         with self._running():
-            found = execution.backward(localize(seed, self.outputs[self.loss].spec._reduced, self.groups))
+            found = execution.backward(
+                localize(seed, self.outputs[self.loss].spec._reduced, self.groups)
+            )
             return {
                 value: self._gradient(value, found.get(value), form)
                 for value, form in forms.items()
@@ -126,8 +133,12 @@ class Step:
         if form is None:
             return self._holders[value](local)
         if isinstance(form, torch.device):
-            return follow(route(self.groups, spec, spec._placed(self.groups.mesh, None)), local).to(form)
-        return Wrapper("a gradient", form, self.groups)(follow(route(self.groups, spec, form), local))
+            return follow(route(self.groups, spec, spec._placed(self.groups.mesh, None)), local).to(
+                form
+            )
+        return Wrapper("a gradient", form, self.groups)(
+            follow(route(self.groups, spec, form), local)
+        )
 
 
 class _StepFunction(torch.autograd.Function):  # type: ignore[misc]
@@ -140,7 +151,9 @@ class _StepFunction(torch.autograd.Function):  # type: ignore[misc]
         ctx.set_materialize_grads(False)
         ctx.step, ctx.ids, ctx.execution = step, ids, execution
         ctx.forms = {value: step.form_of(value, t) for value, t in given.items() if t.requires_grad}
-        ctx.save_for_backward(*(t for value, t in (given | outputs).items() if value in step.guarded))
+        ctx.save_for_backward(
+            *(t for value, t in (given | outputs).items() if value in step.guarded)
+        )
         ctx.versions = [(t, t._version) for t in tensors if isinstance(t, DTensor)]
         ctx.mark_non_differentiable(*(t for v, t in outputs.items() if not step.origin.reached[v]))
         # As in PyTorch, they now depend on the parameters. Backward refuses a gradient into them.
@@ -151,7 +164,9 @@ class _StepFunction(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
         step = ctx.step
-        given = {place: gradient for place, gradient in enumerate(gradients) if gradient is not None}
+        given = {
+            place: gradient for place, gradient in enumerate(gradients) if gradient is not None
+        }
         if list(given) != [list(step.outputs).index(step.loss)]:
             raise _refusal(
                 "this plan's backward pass starts from the output named loss, or the only output",
@@ -160,8 +175,8 @@ class _StepFunction(torch.autograd.Function):  # type: ignore[misc]
         if torch.is_grad_enabled():
             raise _refusal(
                 "a plan's gradients cannot be differentiated again",
-                "Leave out create_graph=True, and write the derivative that the loss needs into the "
-                "module with tensor ops",
+                "Leave out create_graph=True, and write the derivative that the loss needs into "
+                "the module with tensor ops",
             )
         if ctx.execution is None:
             raise _refusal("backward has run already for this call", "Call the module again")

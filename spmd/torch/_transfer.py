@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import re
 from typing import Any
 
 from spmd import _core
@@ -17,10 +16,9 @@ _INCIDENTAL = ("aten.detach", "aten.alias", "aten._to_copy", "aten.copy", "custo
 
 
 def _work(graph: Graph) -> dict[int, tuple[Any, ...]]:
-    """What each node that leads to a result does, whatever the dtypes."""
+    """What each node does, whatever its name and dtypes."""
     return {
         node: (
-            re.sub(r"_\d+$", "", entry.name),
             entry.op,
             *(tuple(graph._core.value(v).spec.shape) for v in (*entry.inputs, *entry.outputs)),
         )
@@ -32,6 +30,8 @@ def _work(graph: Graph) -> dict[int, tuple[Any, ...]]:
 def _matching_nodes(old: Graph, new: Graph) -> dict[int, int]:
     """The old node for each new one that has one."""
     before, after = _work(old), _work(new)
+    if [*before.values()] == [*after.values()]:
+        return dict(zip(after, before, strict=True))
     matcher = difflib.SequenceMatcher(None, [*before.values()], [*after.values()], autojunk=False)
     old_nodes, new_nodes = list(before), list(after)
     return {
@@ -78,7 +78,7 @@ def transfer(plan: Plan, graph: Graph, trains: bool, may_differ: bool = False) -
             raise
 
     old, mesh, names = plan.graph, plan.mesh, graph._core.value_names()
-    values = {}  # The old value for each new one that has one.
+    values: dict[int, int] = {}  # The old value for each new one that has one.
     for after, before in nodes.items():
         values.update(zip(graph._entries[after].outputs, old._entries[before].outputs, strict=True))
     named = [(graph._sources[kind], old._sources[kind]) for kind in graph._sources]
@@ -93,8 +93,16 @@ def transfer(plan: Plan, graph: Graph, trains: bool, may_differ: bool = False) -
     training = program.Training(
         choices.recomputed,
         [after for after, before in values.items() if before in choices.kept],
-        {after: choices.pending[before] for after, before in nodes.items() if before in choices.pending},
-        {after: choices.meetings[before] for after, before in values.items() if before in choices.meetings},
+        {
+            after: choices.pending[before]
+            for after, before in nodes.items()
+            if before in choices.pending
+        },
+        {
+            after: choices.meetings[before]
+            for after, before in values.items()
+            if before in choices.meetings
+        },
     )
     layouts = [spread.spec(value).layout for value in range(len(names))]
     operands = [[[spec.layout for spec in side] for side in (op.inputs, op.outputs)] for op in ops]

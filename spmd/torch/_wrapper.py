@@ -40,7 +40,9 @@ def local_of(tensor: Any) -> torch.Tensor:
 class Wrapper:
     """Makes DTensors from local tensors of one spec, resharded if DTensor lacks its layout."""
 
-    def __init__(self, name: str, spec: DistTensorSpec, groups: Groups, reduces: bool = False) -> None:
+    def __init__(
+        self, name: str, spec: DistTensorSpec, groups: Groups, reduces: bool = False
+    ) -> None:
         """With `reduces`, a pending reduction is carried out first."""
         self.spec, self._device_mesh = spec, groups.device_mesh
         shown = spec._reduced if reduces else spec

@@ -185,7 +185,9 @@ def test_verify_trains_an_optimised_plan_at_a_reduced_size(as_json):
 
 @pytest.mark.parametrize("failing", ["the page's disk", "the page's rename", "the terminal"])
 @pytest.mark.parametrize("has_old_files", [True, False])
-def test_a_failed_command_leaves_every_file_as_it_was(failing, has_old_files, tmp_path, monkeypatch):
+def test_a_failed_command_leaves_every_file_as_it_was(
+    failing, has_old_files, tmp_path, monkeypatch
+):
     old = {"a.json": "old plan", "a.html": "old page"} if has_old_files else {}
     for name, text in old.items():
         (tmp_path / name).write_text(text)

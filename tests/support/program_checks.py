@@ -7,11 +7,13 @@ import warnings
 
 import pytest
 import torch
+from torch.distributed.tensor import Shard
 
 import spmd
 from spmd.torch._module import named_leaves
 from support.distributed import assert_same, assert_same_step, descend, meshes, run_each
 from support.programs import HONOURED, REFUSED, marked_line
+from support.shared import ROOT
 
 PINS = [{"a.weight": "[d, _]", "b.weight": "[_, d]"}, {"a.weight": "[_, d]"}]
 PINS += [{"x*": "[d, _]", "a.weight": "[d, _]"}]
@@ -21,7 +23,9 @@ def simulates_as_pytorch_does(program, module, plan):
     plain, (ours, theirs) = program.build(), program.batches()
     before = [leaf.clone() for _, leaf in named_leaves(ours, "") if torch.is_tensor(leaf)]
 
-    assert_same("the loss", spmd.torch.simulate(module, plan, **ours), plain(**theirs), program.tolerance)
+    assert_same(
+        "the loss", spmd.torch.simulate(module, plan, **ours), plain(**theirs), program.tolerance
+    )
 
     for name, tensor in plain.state_dict().items():
         assert_same(name, module.state_dict()[name], tensor, program.tolerance)
@@ -56,14 +60,26 @@ def is_refused(name, program):
     with pytest.raises(spmd.ShardingError, match=f"(?m){message}"):
         spmd.torch.parallelize(module, plan, devices)
     if program.is_in_backward:
-        assert_same("the loss", spmd.torch.simulate(module, plan, **batch), program.build()(**batch))
+        assert_same(
+            "the loss", spmd.torch.simulate(module, plan, **batch), program.build()(**batch)
+        )
     else:
         with pytest.raises(spmd.ShardingError, match=f"(?m){message}"):
             spmd.torch.simulate(module, plan, **batch)
 
 
+def a_stored_plan_trains_though_capture_has_changed():
+    program, (_, devices) = HONOURED["distilled"], meshes(d=2)
+    plan = spmd.load_plan(ROOT / "tests/files/plan-v2-captured.json")
+    model = spmd.torch.parallelize(program.build(), plan, devices)
+
+    assert model.a.weight.placements == spmd.torch.to_placements(plan["a.weight"]) == (Shard(0),)
+    assert_same_step(model, program.build(), program.batches())
+
+
 CHECKS = {name: functools.partial(is_honoured, program) for name, program in HONOURED.items()}
 CHECKS |= {name: functools.partial(is_refused, name, program) for name, program in REFUSED.items()}
+CHECKS["stored"] = a_stored_plan_trains_though_capture_has_changed
 
 
 def run_all():

@@ -48,7 +48,10 @@ class Program(NamedTuple):
     def batches(self):
         """Two equal batches."""
         batch = self.example()
-        return [map_tensors(lambda t: t.detach().clone().requires_grad_(t.requires_grad), batch) for _ in range(2)]
+        return [
+            map_tensors(lambda t: t.detach().clone().requires_grad_(t.requires_grad), batch)
+            for _ in range(2)
+        ]
 
 
 HONOURED, REFUSED = {}, {}
@@ -388,6 +391,25 @@ def function_under_no_grad_and_in_a_checkpoint(self, x):
     return loss(checkpoint(Sign.apply, self.a(x), use_reentrant=False) + target)
 
 
+class Swish(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x.sigmoid() * (1 + x * (1 - x.sigmoid())))
+        return F.silu(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0]
+
+
+@honoured()
+def distilled(self, x):
+    """tests/files has a plan for this, from a capture that made another graph of it."""
+    with torch.no_grad():
+        target = self.b(x).tanh()
+    return loss(self.b(Swish.apply(self.a(x))) - target)
+
+
 # Writes.
 
 
@@ -520,6 +542,19 @@ def argument_written_with_a_gradient(self, x):
     return loss(self.b(x))
 
 
+def tied_and_unsaved(module):
+    module.b.weight = module.a.weight
+    module.a.register_buffer("calls", torch.zeros(()), persistent=False)
+
+
+@honoured(setup=tied_and_unsaved)
+def tied_weight_and_unsaved_buffer_written(self, x):
+    with torch.no_grad():
+        self.a.weight.mul_(0.9)
+    self.a.calls += 1
+    return loss(self.b(self.a(x)) * self.a.calls)
+
+
 # Arguments, results and harmless Python state.
 
 
@@ -532,7 +567,9 @@ class Batch:
 
 def nested():
     pair = collections.namedtuple("Pair", "first second")(torch.randn(4, 8), None)
-    return {"x": Batch(torch.randn(4, 8), collections.UserDict(more=[pair, {3: torch.randn(4, 8)}]))}
+    return {
+        "x": Batch(torch.randn(4, 8), collections.UserDict(more=[pair, {3: torch.randn(4, 8)}]))
+    }
 
 
 @honoured(nested)

@@ -3,8 +3,10 @@
 import contextlib
 import copy
 import functools
+import gc
 import random
 import warnings
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -137,7 +139,9 @@ def weights_that_differ_on_one_rank_are_refused_on_all(how, _):
     elif dist.get_rank() == 3:
         model.down.bias.detach().to_local()[5] += 1e-6
 
-    with pytest.raises(spmd.ShardingError, match=r'running\.py:\d+: the .*weight "down\.bias" differs'):
+    with pytest.raises(
+        spmd.ShardingError, match=r'running\.py:\d+: the .*weight "down\.bias" differs'
+    ):
         model(**rows())
 
 
@@ -157,7 +161,9 @@ def whole_inputs_that_differ_are_refused_in_that_very_call(good_calls, _):
         model(**rows(step, 4096))
     shuffled = {"x": rows(count=4096)["x"].roll(int(dist.get_rank() == 2), 0)}
 
-    with pytest.raises(spmd.ShardingError, match=r'running\.py:\d+: the input "x" differs.*DTensor'):
+    with pytest.raises(
+        spmd.ShardingError, match=r'running\.py:\d+: the input "x" differs.*DTensor'
+    ):
         model(**shuffled)
 
     assert_same_step(model, plain, [rows(1, 4096), rows(1, 4096)])
@@ -327,12 +333,28 @@ def settings_changed_after_capture_are_honoured_or_refused(_):
     refusal.match(r"running\.py:\d+: SCHEDULE\['scale'\] has changed")
     with pytest.raises(spmd.ShardingError, match=r'running\.py:\d+: "p" was 0\.0 at capture'):
         model.drop.p = 0.1
+    with mock.patch.object(module, "scale", 2.0), pytest.raises(spmd.ShardingError) as refusal:
+        model(**rows())
+    refusal.match(r"running\.py:\d+: self\.scale has changed")
     model.up.register_forward_hook(lambda *_: None)
     with pytest.raises(spmd.ShardingError, match=r'running\.py:\d+: this hook on "up"'):
         model(**rows())
     module.scale = 3.0
     with pytest.raises(spmd.ShardingError, match="another graph"):
         spmd.torch.parallelize(module, plan, devices)
+
+
+@check()
+def the_original_weights_can_be_freed(_):
+    module = Mlp()
+    model, weight = shard(module, FSDP), weakref.ref(module.up.weight)
+
+    del module
+    gc.collect()
+
+    assert weight() is None
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_same("the loss", model(**rows()), Mlp()(**rows()), 0.01)
 
 
 # Modes around the call.
@@ -418,7 +440,9 @@ def an_exported_program_trains(_):
 
 @contextlib.contextmanager
 def no_new_groups():
-    with mock.patch.object(dist.distributed_c10d, "_new_group_with_tag", side_effect=AssertionError):
+    with mock.patch.object(
+        dist.distributed_c10d, "_new_group_with_tag", side_effect=AssertionError
+    ):
         yield
 
 
@@ -484,7 +508,9 @@ def all_of_a_group_join_its_first_call(_):
     (mesh, devices), x = meshes(dp=2, tp=2), torch.zeros(2, 2)
 
     with FirstCalls() as calls:
-        steps = route(Groups(mesh, devices), mesh.spec("f32[4@dp, 4@tp]"), mesh.spec("f32[4@tp, 4@dp]"))
+        steps = route(
+            Groups(mesh, devices), mesh.spec("f32[4@dp, 4@tp]"), mesh.spec("f32[4@tp, 4@dp]")
+        )
         follow(steps, x)
 
     assert list(calls.by_group.values()) == ["allreduce_.default"]

@@ -1,12 +1,12 @@
 """From a module to its graph.
 
-    traced.py        calls the module inside torch.export, under these watchers:
-      tape.py          gradient flow and writes, as autograd sees them
-      functions.py     hand-written backwards and reentrant checkpoints
-      guards.py        hooks, `.data` and randomness
-      side_effects.py  Python state, which python_state.py finds
-    aliases.py       keeps values shared, and gradients apart, across `detach`
-    export.py        has PyTorch turn the ops into pure ones
-    importer.py      adds those to the graph
-    build.py         runs all that, and records the graph's origin.py
+traced.py        calls the module inside torch.export, under these watchers:
+  tape.py          gradient flow and writes, as autograd sees them
+  functions.py     hand-written backwards and reentrant checkpoints
+  guards.py        hooks, `.data` and randomness
+  side_effects.py  Python state, which python_state.py finds
+aliases.py       keeps values shared, and gradients apart, across `detach`
+export.py        has PyTorch turn the ops into pure ones
+importer.py      adds those to the graph
+build.py         runs all that, and records the graph's origin.py
 """

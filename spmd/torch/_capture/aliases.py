@@ -6,7 +6,7 @@ whose memory is written to gets memory of its own, and each write is copied acro
 
     d = w.detach()          d = w.detach().clone()
     d.clamp_(-1, 1)    ->   d.clamp_(-1, 1)
-                            w.copy_(custom_backward(values=[d], inputs=[w]))   # w keeps its gradient
+                            w.copy_(custom_backward([d], [w]))  # d's values, and w's gradient
 """
 
 from __future__ import annotations
@@ -59,7 +59,9 @@ class _Aliases:
         work, done = [family], {family}
         for family in work:
             links = [(c, c, tape.parents[c]) for c in self._children[family]]
-            links = [link for link in links if self._position[link[0]] < now < self._last_use[link[0]]]
+            links = [
+                link for link in links if self._position[link[0]] < now < self._last_use[link[0]]
+            ]
             if family in self._clones:
                 links.append((tape.family(tape.parents[family]), tape.parents[family], family))
             for other, target, source in links:
@@ -68,7 +70,9 @@ class _Aliases:
                     work.append(other)
                     done.add(other)
 
-    def _copy_values(self, target: Node, source: Node, carries: bool, insert: Callable[..., Node]) -> None:
+    def _copy_values(
+        self, target: Node, source: Node, carries: bool, insert: Callable[..., Node]
+    ) -> None:
         target, source = (self._clones.get(node, node) for node in (target, source))
         values = insert(aten.detach.default, source, like=source)
         if carries:

@@ -42,7 +42,9 @@ def _is_opaque(leaf: Any) -> bool:
 def _check_arguments(settings: Mapping[str, Any]) -> None:
     for name, value in settings.items():
         if _is_opaque(value):
-            cause = f'the argument "{name}" is a {type(value).__name__}, which capture cannot look into'
+            cause = (
+                f'the argument "{name}" is a {type(value).__name__}, which capture cannot look into'
+            )
             remedy = f"Pass tensors and plain values, alone or in {_CONTAINERS}"
             raise ShardingError(str(Fault(calling_line(), cause, remedy)))
 
@@ -138,11 +140,7 @@ def build_graph(module: torch.nn.Module, args: Any, kwargs: Any, has_grad: bool 
         signature=signature,
         example=map_tensors(lambda tensor: _example.like(tensor, "meta"), (args, kwargs)),
         settings=settings,
-        outside_settings=[
-            setting
-            for setting in python_state.settings()
-            if id(setting.holder.target) not in findings.changed_holders
-        ],
+        python_settings=python_state.settings(findings.changed_holders),
         mode=CallMode.current(device_type)._replace(records_gradients=has_grad),
         asks_grad_mode=findings.asks_grad_mode,
         uses_autocast=findings.uses_autocast,

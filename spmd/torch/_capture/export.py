@@ -37,11 +37,11 @@ def _quietly() -> Iterator[None]:
 
 
 def export_ops(module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> Any:
-    """A program of pure ops. One with a rule stays whole, and others are split where PyTorch can."""
+    """A program of pure ops. Those with no rule are split into simpler ones where PyTorch can."""
     table = {op: f for op, f in _decompositions().items() if not contains_spmd_rule(str(op))}
     with _quietly(), torch.random.fork_rng(devices=[]):
         with torch.inference_mode(False), torch.enable_grad():
-            # Export would merge two arguments that are one tensor, as input_ids and labels often are.
+            # Export would merge arguments that are one tensor, as input_ids and labels often are.
             copies = tuple(t.detach().clone().requires_grad_(t.requires_grad) for t in tensors)
             program = torch.export.export(module, copies, strict=False)
         with torch.inference_mode(False), torch.no_grad():  # The ops now state the gradient flow.

@@ -74,7 +74,8 @@ class Functions:
 
         def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
             if self._tape.is_in_op or threading.get_ident() != thread:
-                return super(_SingleLevelFunction, function).apply(*args, **kwargs)
+                base: Any = super(_SingleLevelFunction, function)
+                return base.apply(*args, **kwargs)
             if function is CheckpointFunction:
                 return self._checkpoint(*args)
             return self._apply(function, args, kwargs)
@@ -127,7 +128,12 @@ class Functions:
         return tuple(outputs) if isinstance(result, tuple) else outputs[0]
 
     def _tie(
-        self, function: Any, ctx: _Context, args: Sequence[Any], outputs: list[Any], places: list[int]
+        self,
+        function: Any,
+        ctx: _Context,
+        args: Sequence[Any],
+        outputs: list[Any],
+        places: list[int],
     ) -> dict[int, torch.Tensor]:
         """The outputs at `places`, now with the function's backward."""
         tape, line = self._tape, defining_line(function.backward)

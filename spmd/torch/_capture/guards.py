@@ -35,7 +35,12 @@ def _module_hooks(module: torch.nn.Module) -> Iterator[tuple[str, dict[int, Any]
 def hook_faults(module: torch.nn.Module) -> list[Fault]:
     """Backward hooks that are in place before the call."""
     faults = [
-        Fault(defining_line(hook), f"this backward hook on {owner} would not run", _USE_A_FUNCTION, True)
+        Fault(
+            defining_line(hook),
+            f"this backward hook on {owner} would not run",
+            _USE_A_FUNCTION,
+            True,
+        )
         for owner, hooks in _module_hooks(module)
         for hook in hooks.values()
     ]
@@ -83,7 +88,9 @@ class Guards(TorchFunctionMode):  # type: ignore[misc]
             return self._data(*args) if func.__name__ == "__get__" else self._assign(*args)
         if func in (torch.Tensor.register_hook, torch.Tensor.register_post_accumulate_grad_hook):
             tape.add_fault("this hook on a tensor would not run", _USE_A_FUNCTION, True)
-        elif attribute is torch.Tensor.grad_fn and self._caller_names("register_hook", "register_prehook"):
+        elif attribute is torch.Tensor.grad_fn and self._caller_names(
+            "register_hook", "register_prehook"
+        ):
             tape.add_fault("a hook on a grad_fn would not run", _USE_A_FUNCTION, True)
         elif attribute is torch.Tensor.grad and self._caller_names("grad"):
             tape.add_fault("this uses .grad inside the call", "Do that in the training loop")
@@ -113,8 +120,10 @@ class Guards(TorchFunctionMode):  # type: ignore[misc]
         tape = self._tape
         node, source = tape.node_of(tensor), tape.node_of(values)
         is_shared = source is not None and tape.lineage(source)[-1] in tape.sources
-        if (tensor.shape, tensor.dtype) != (values.shape, values.dtype) or node is None or (
-            is_shared and tape.lineage(source)[-1] is not tape.lineage(node)[-1]
+        if (
+            (tensor.shape, tensor.dtype) != (values.shape, values.dtype)
+            or node is None
+            or (is_shared and tape.lineage(source)[-1] is not tape.lineage(node)[-1])
         ):
             tape.add_fault(
                 "this gives .data another shape or dtype, or another tensor's memory",
@@ -123,7 +132,9 @@ class Guards(TorchFunctionMode):  # type: ignore[misc]
             return
         node = tape.first_node(node)
         owner = tape.lineage(node)[-1]
-        aliases = [n for n in (owner, *tape.parents) if n is not node and tape.lineage(n)[-1] is owner]
+        aliases = [
+            n for n in (owner, *tape.parents) if n is not node and tape.lineage(n)[-1] is owner
+        ]
         values = values.detach().clone()
         self._assignments.append(_Assignment(node, aliases, tape.last_node(), calling_line()))
         self._data(tensor).copy_(values)

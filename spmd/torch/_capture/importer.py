@@ -38,9 +38,7 @@ class Importer:
         self._values: dict[torch.fx.Node, Any] = {}
         self._hand_written: dict[str, HandWritten] = {}  # Equal layers share one.
 
-    def run(
-        self, program: Any, inputs: Mapping[str, bool]
-    ) -> tuple[list[Value], dict[int, Value]]:
+    def run(self, program: Any, inputs: Mapping[str, bool]) -> tuple[list[Value], dict[int, Value]]:
         """The outputs, and the new value of each source that is written, by its id.
 
         `inputs` gives their names, and whether each takes a gradient.
@@ -147,7 +145,9 @@ class Importer:
             self._hand_written[key] = HandWritten(graph, len(values), where)
         kernel = self._hand_written[key]
         operands = {"values": list(values), "inputs": list(inputs), "saved": list(saved)}
-        call = Call(kernel, (), {key: given for key, given in (operands | kernel.attrs).items() if given})
+        call = Call(
+            kernel, (), {key: given for key, given in (operands | kernel.attrs).items() if given}
+        )
         return self._graph._add_node(name, "custom_backward", call, line=line)
 
     def _backward_graph(

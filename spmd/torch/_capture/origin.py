@@ -27,14 +27,18 @@ class CallMode(NamedTuple):
 
     @classmethod
     def current(cls, device_type: str) -> CallMode:
-        casts = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+        casts = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(
+            device_type
+        )
         dtype = torch.get_autocast_dtype(device_type) if casts else None
         return cls(device_type, dtype, torch.is_grad_enabled())
 
 
 def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     def end(tensor: torch.Tensor) -> int:
-        last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+        last = sum(
+            (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
         return int(tensor.data_ptr() + (last + 1) * tensor.element_size())
 
     return bool(a.data_ptr() < end(b) and b.data_ptr() < end(a))
@@ -47,7 +51,7 @@ class Origin:
     signature: inspect.Signature
     example: Any  # The args and kwargs, with their tensors on the meta device.
     settings: dict[str, Any]  # The arguments that are not tensors.
-    outside_settings: list[Setting]
+    python_settings: list[Setting]
     mode: CallMode
     asks_grad_mode: bool
     uses_autocast: bool  # Inside the call, and for whichever device.
@@ -84,8 +88,12 @@ class Origin:
         for value in self.updates:
             others = [other for other in sharing[storage_of(tensors[value])] if other != value]
             if any(_overlap(tensors[value], tensors[other]) for other in others):
-                cause = "this writes to a tensor that shares its memory with another argument or weight"
-                refuse([Fault(self.written_lines[value], cause, "Give each a clone of its own")], True)
+                cause = (
+                    "this writes to a tensor that shares its memory with another argument or weight"
+                )
+                refuse(
+                    [Fault(self.written_lines[value], cause, "Give each a clone of its own")], True
+                )
 
     def filled(self, tensors: Mapping[int, torch.Tensor]) -> Any:
         """What the call returns, given each output's tensor."""

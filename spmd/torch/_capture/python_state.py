@@ -12,8 +12,10 @@ import inspect
 import io
 import itertools
 import random
+import sys
 import types
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +25,7 @@ from spmd.torch._faults import Fault, calling_line, format_line, is_installed, i
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, np.generic)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_SHARED_GENERATORS = (random._inst, np.random.mtrand._rand)
 _MOST_ITEMS_FOLLOWED = 1000  # A larger container is data, such as a vocabulary.
 _MOST_ARRAY_BYTES = 1 << 16
 _MISSING = object()
@@ -34,6 +37,11 @@ def is_plain(value: Any) -> bool:
 
 def is_same(a: Any, b: Any) -> bool:
     return a is b or (type(a) is type(b) and is_plain(a) and is_plain(b) and a == b)
+
+
+def is_setting(name: str, value: Any) -> bool:
+    """Whether a module's attribute is one such as a dropout rate."""
+    return is_plain(value) and name != "training" and not name.startswith("_")
 
 
 def _generator_state(generator: Any) -> Any:
@@ -57,7 +65,7 @@ class Holder:
     path: str  # As the model's code would spell it.
     name: str  # The last name in that path.
     is_in_module: bool  # It is reached through the module's attributes.
-    is_library: bool  # It is reached through the code of an installed package.
+    is_library: bool  # It belongs to an installed package, whose code may change it at any time.
     keys: frozenset[Any] | None = None  # If given, only these matter.
 
     def __post_init__(self) -> None:
@@ -123,7 +131,8 @@ class Holder:
 
 def _attributes(target: Any) -> Mapping[str, Any]:
     if hasattr(target, "__dict__"):
-        return vars(target)
+        attributes: Mapping[str, Any] = vars(target)
+        return attributes
     slots = (name for owner in type(target).__mro__ for name in getattr(owner, "__slots__", ()))
     return {name: getattr(target, name) for name in slots if hasattr(target, name)}
 
@@ -138,9 +147,12 @@ def _put(target: Any, key: Any, value: Any) -> None:
         entries[key] = value
 
 
-@functools.cache
+def _file_of(kind: type) -> str:
+    return getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+
+
 def _is_model_class(kind: type) -> bool:
-    path = getattr(inspect.getmodule(kind), "__file__", None)
+    path = _file_of(kind)
     return is_model_code(path) if path else kind.__module__ not in ("builtins", "itertools")
 
 
@@ -176,13 +188,17 @@ def _line_of(name: str, codes: Sequence[types.CodeType]) -> str | None:
 
 
 class Setting(NamedTuple):
-    """State outside the module, which must stay as it was at capture."""
+    """State that must stay as it was at capture."""
 
     holder: Holder
     codes: Sequence[types.CodeType]
 
     def faults(self) -> Iterator[Fault]:
-        for key in self.holder.changed_keys():
+        try:
+            changed = self.holder.changed_keys()
+        except ReferenceError:  # The module is gone, so no one can change it.
+            return
+        for key in changed:
             path, name = self.holder.describe(key)
             yield Fault(
                 _line_of(name, self.codes) or calling_line(),
@@ -215,17 +231,19 @@ class PythonState:
         self._work: collections.deque[tuple[Any, _Place]] = collections.deque()
 
         modules = dict(module.named_modules())
-        self._seen |= {id(x): x for x in (*modules.values(), *module.parameters(), *module.buffers())}
+        self._seen |= {
+            id(x): x for x in (*modules.values(), *module.parameters(), *module.buffers())
+        }
         for path, child in modules.items():
             self._add_module(child, _Place(f"self.{path}".rstrip("."), "", True, False))
         for name, value in arguments.items():
             self._work.append((value, _Place(name, name, False, False)))
-        for generator in (random._inst, np.random.mtrand._rand):  # type: ignore[attr-defined]
-            self._work.append((generator, _Place("random", "random", False, True)))
         while self._work:
             while self._work:
                 self._visit(*self._work.popleft())
             self._follow_names()
+        for generator in _SHARED_GENERATORS:
+            self._visit(generator, _Place("random", "random", False, True))
         self._add_named_holders()
 
     def restore(self) -> None:
@@ -247,9 +265,12 @@ class PythonState:
     def fingerprint(self) -> list[Any]:
         """Differs if the state does. It keeps no object alive."""
         return [
-            {repr(key): value if is_plain(value) else id(value) for key, value in holder.contents.items()}
+            {
+                repr(key): value if is_plain(value) else id(value)
+                for key, value in holder.contents.items()
+            }
             for holder in self.holders
-            if not holder.is_library
+            if holder.is_in_module or not holder.is_library
         ]
 
     def line_of(self, name: str) -> str | None:
@@ -266,8 +287,7 @@ class PythonState:
         for owner in kind.__mro__:
             if id(owner) not in self._seen and _is_model_class(owner):
                 self._seen[id(owner)] = owner
-                path = getattr(inspect.getmodule(owner), "__file__", None) or ""
-                outside = _Place(owner.__name__, place.name, False, is_installed(path))
+                outside = _Place(owner.__name__, place.name, False, is_installed(_file_of(owner)))
                 self._namespaces.append((owner, outside, set()))
 
     def _visit(self, value: Any, place: _Place) -> None:
@@ -288,7 +308,9 @@ class PythonState:
             self._work += [(part, place) for part in (value.func, value.args, value.keywords)]
         elif isinstance(value, random.SystemRandom):
             pass
-        elif isinstance(value, (*_GENERATORS, torch.Tensor)):
+        elif isinstance(value, _GENERATORS):  # Others may draw from it between calls.
+            self.holders.append(Holder(value, *place._replace(is_library=True)))
+        elif isinstance(value, torch.Tensor):
             self.holders.append(Holder(value, *place))
         elif isinstance(value, np.ndarray):
             self.holders += [Holder(value, *place)] if value.nbytes <= _MOST_ARRAY_BYTES else []
@@ -301,7 +323,8 @@ class PythonState:
             if path and is_model_code(path) and not is_installed(path):
                 self._namespaces.append((value, place, set()))
         elif _is_model_class(type(value)) or type(value).__name__.endswith("Namespace"):
-            self._namespaces.append((value, place, set()))
+            is_library = place.is_library or is_installed(_file_of(type(value)))
+            self._namespaces.append((value, place._replace(is_library=is_library), set()))
             self._add_class(type(value), place)
 
     def _add_container(self, container: Any, place: _Place) -> None:
@@ -334,7 +357,9 @@ class PythonState:
             self._texts.update(text for text in nested.co_consts if isinstance(text, str))
             for name in sorted(_global_names(nested) - names):
                 names.add(name)
-                self._work.append((function.__globals__.get(name), _Place(name, name, False, is_library)))
+                self._work.append(
+                    (function.__globals__.get(name), _Place(name, name, False, is_library))
+                )
         for name, parameter in inspect.signature(function, follow_wrapped=False).parameters.items():
             if parameter.default is not parameter.empty:
                 self._work.append((parameter.default, _Place(name, name, False, is_library)))
@@ -344,7 +369,9 @@ class PythonState:
             attributes = _attributes(namespace)
             for name in sorted((self._names & attributes.keys()) - followed):
                 followed.add(name)
-                self._work.append((attributes[name], place._replace(path=f"{place.path}.{name}", name=name)))
+                self._work.append(
+                    (attributes[name], place._replace(path=f"{place.path}.{name}", name=name))
+                )
 
     def _add_named_holders(self) -> None:
         """Only now is it known which names the code uses."""
@@ -355,17 +382,38 @@ class PythonState:
             self.holders.append(Holder(entries, "", "", False, is_library, frozenset(used)))
         self.holders += [Holder(entries, *place) for entries, place in self._dicts]
 
-    def settings(self) -> list[Setting]:
-        """What the code reads from outside the module, where the training loop may change it."""
+    def settings(self, changed_by_call: Collection[int]) -> list[Setting]:
+        """What the training loop could change, in the belief that the next call would see it.
+
+        `changed_by_call` has the ids of objects to leave out. The result keeps no module alive.
+        """
         found = []
         for holder in self.holders:
-            is_outside = not (holder.is_in_module or holder.is_library)
-            if not is_outside or len(holder.contents) > _MOST_ITEMS_FOLLOWED:
+            is_data = len(holder.contents) > _MOST_ITEMS_FOLLOWED
+            is_private = holder.is_in_module and "._" in holder.path
+            if holder.is_library or is_data or is_private or id(holder.target) in changed_by_call:
                 continue
-            if isinstance(holder.target, dict) and holder.keys is None:
-                # Code that spells out some of a dict's keys is taken to read no others.
-                spelled = frozenset(self._texts.intersection(holder.contents))
-                holder = dataclasses.replace(holder, keys=spelled or None)
-            if holder.contents or holder.keys is None:
-                found.append(Setting(holder, self._codes))
+            if watched := self._watched(holder):
+                found.append(Setting(watched, self._codes))
         return found
+
+    def _watched(self, holder: Holder) -> Holder | None:
+        target, contents = holder.target, holder.contents
+        if isinstance(target, torch.nn.Module):
+            names = [
+                n for n, value in contents.items() if is_setting(n, value) or torch.is_tensor(value)
+            ]
+            weak = weakref.proxy(target)
+            return (
+                dataclasses.replace(holder, target=weak, keys=frozenset(names)) if names else None
+            )
+        if holder.is_in_module and any(
+            isinstance(v, torch.nn.Module | torch.nn.Parameter) for v in contents.values()
+        ):
+            return None
+        if isinstance(target, dict) and holder.keys is None:
+            # Code that spells out some of a dict's keys is taken to read no others.
+            return dataclasses.replace(
+                holder, keys=frozenset(self._texts & contents.keys()) or None
+            )
+        return holder if contents or holder.keys is None else None

@@ -19,7 +19,9 @@ from spmd.torch._capture.python_state import Holder, PythonState, is_plain, is_s
 from spmd.torch._capture.tape import Tape, Write
 from spmd.torch._faults import Fault
 
-_KEEP_IN_A_BUFFER = "Keep it in a buffer and update that in place, or change it in the training loop"
+_KEEP_IN_A_BUFFER = (
+    "Keep it in a buffer and update that in place, or change it in the training loop"
+)
 
 
 class _Expressions:
@@ -122,7 +124,9 @@ def side_effect_faults(
     expressions.outdate()
     expressions.add(nodes)
     for holder, key in between.changes():
-        if key not in holder.contents or not _is_alike(holder.contents[key], holder.read().get(key)):
+        if key not in holder.contents or not _is_alike(
+            holder.contents[key], holder.read().get(key)
+        ):
             yield fault(holder, key, "each call changes {} in Python", _KEEP_IN_A_BUFFER)
             return
     if expressions.of_call(outputs, writes) != first:

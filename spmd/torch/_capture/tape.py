@@ -103,7 +103,9 @@ class Tape:
                 return dispatch(op, kinds, args, kwargs)
             self.is_in_op = True
             try:
-                return self._record(op, args, kwargs or {}, lambda: dispatch(op, kinds, args, kwargs))
+                return self._record(
+                    op, args, kwargs or {}, lambda: dispatch(op, kinds, args, kwargs)
+                )
             finally:
                 self.is_in_op = False
 
@@ -270,7 +272,11 @@ class Tape:
         self, op: Any, operands: list[torch.Tensor], nodes: Mapping[int, Any]
     ) -> tuple[bool, list[torch.Tensor]]:
         """Whether a gradient flows into any operand, and the carrying ones that it skips."""
-        if self._is_aside or not self._has_grad or op in (aten.detach.default, aten.detach_.default):
+        if (
+            self._is_aside
+            or not self._has_grad
+            or op in (aten.detach.default, aten.detach_.default)
+        ):
             return False, []
         flows, blocked = False, []
         records = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
@@ -316,9 +322,11 @@ class Tape:
                 break
         else:
             is_constant = operands and read[id(operands[0])] is None
-            if is_constant and (op.is_view or op._schema.is_mutable):
-                if op is not aten.lift_fresh.default:
-                    self.parents[made] = made.all_input_nodes[0]
+            is_alias = (op.is_view or op._schema.is_mutable) and op is not aten.lift_fresh.default
+            if (
+                is_constant and is_alias
+            ):  # A constant is real, and its fake views have other memory.
+                self.parents[made] = made.all_input_nodes[0]
         self._add_tensor(made, tensor, flows and tensor.requires_grad)
 
     def _add_write(self, call: Node, tensor: torch.Tensor, target: Any, flows: bool) -> None:
@@ -335,7 +343,9 @@ class Tape:
         if flows:  # Even running statistics do, in the graph. Their readers then get a `detach`.
             self._carrying[self.family(target)] = True
         target, brings_gradient = self.first_node(target), flows and tensor.requires_grad
-        self.writes.append(Write(call, target, calling_line(), brings_gradient, _is_in_checkpoint()))
+        self.writes.append(
+            Write(call, target, calling_line(), brings_gradient, _is_in_checkpoint())
+        )
         self._detached.clear()  # Each reader of the new values gets an alias of its own.
 
     def _add_saving(self, operands: list[torch.Tensor], result: Any) -> None:

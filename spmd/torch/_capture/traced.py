@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,11 +54,19 @@ class TracedCall(torch.nn.Module):  # type: ignore[misc]
     """Takes the call's tensors by position and returns a flat tuple, so export needs to know
     nothing of the containers on either side."""
 
-    def __init__(self, module: torch.nn.Module, args: Any, kwargs: Any, has_grad: bool, findings: Findings) -> None:
+    def __init__(
+        self, module: torch.nn.Module, args: Any, kwargs: Any, has_grad: bool, findings: Findings
+    ) -> None:
         super().__init__()
         self.add_module(ROOT, module)
         # Export restores this module's attributes afterwards, and would copy plain containers.
-        self._parts = lambda: (module, args, kwargs, has_grad, findings)
+        self._parts: Callable[[], tuple[Any, Any, Any, bool, Findings]] = lambda: (
+            module,
+            args,
+            kwargs,
+            has_grad,
+            findings,
+        )
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return _Run(*self._parts(), inputs).outputs()
@@ -66,7 +74,13 @@ class TracedCall(torch.nn.Module):  # type: ignore[misc]
 
 class _Run:
     def __init__(
-        self, module: Any, args: Any, kwargs: Any, has_grad: bool, findings: Findings, inputs: Sequence[Any]
+        self,
+        module: Any,
+        args: Any,
+        kwargs: Any,
+        has_grad: bool,
+        findings: Findings,
+        inputs: Sequence[Any],
     ) -> None:
         self._module, self._findings, self._example = module, findings, (args, kwargs)
         self._has_grad = has_grad
@@ -206,6 +220,6 @@ class _Run:
             if write.brings_gradient and position >= len(self._state):
                 findings.tracked_writes.add(name)
             if write.is_in_checkpoint:
-                cause = f'this writes to "{name}" inside a checkpoint, so PyTorch does it again in backward'
+                cause = f'PyTorch repeats this write to "{name}", as it is inside a checkpoint'
                 remedy = "Remove the checkpoint: spmd.optimize recomputes where memory is short"
                 findings.faults.append(Fault(write.line, cause, remedy, is_in_backward=True))
