@@ -24,6 +24,7 @@ NEEDS: dict[str, tuple[str | Path, ...]] = {
     "planning": (),
     "scaling": (),
     "training_step": ("torch", "transformers"),
+    "replica_check": ("torch",),
 }
 
 

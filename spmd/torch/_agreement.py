@@ -43,11 +43,11 @@ def _hashed(*parts: object) -> int:
 class Channel:
     """All the processes make the same calls on it, in the same order."""
 
-    def __init__(self, processes: Sequence[int]) -> None:
+    def __init__(self, processes: Sequence[int], store: Any = None) -> None:
         self.processes, self._own = list(processes), dist.get_rank()
         _CHANNELS[tuple(processes)] += 1
         self._prefix = f"spmd/{_hashed(processes):x}/{_CHANNELS[tuple(processes)]}"
-        self._store = dist.distributed_c10d._get_default_store()
+        self._store = store or dist.distributed_c10d._get_default_store()
         self._round = 0
         self._claims: Mapping[str, Claim] = {}
         # One 63-bit counter holds the sum of the ranks' numbers, above the count of ranks so far.

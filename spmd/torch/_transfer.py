@@ -19,7 +19,7 @@ def _work(graph: Graph) -> dict[int, tuple[Any, ...]]:
     """What each node does, whatever its name and dtypes."""
     return {
         node: (
-            entry.op,
+            *entry.op.split(".")[:2],  # A fallback also names its overload.
             *(tuple(graph._core.value(v).spec.shape) for v in (*entry.inputs, *entry.outputs)),
         )
         for node, entry in enumerate(graph._entries)
@@ -61,7 +61,10 @@ def _does_the_same_work(old: Graph, new: Graph, nodes: dict[int, int]) -> bool:
     return (
         old.outputs == new.outputs
         and len(nodes) == len(_work(old))
-        and all(attrs_of(old, before) == attrs_of(new, after) for after, before in nodes.items())
+        and all(
+            old._entries[before].is_fallback or attrs_of(old, before) == attrs_of(new, after)
+            for after, before in nodes.items()
+        )
     )
 
 

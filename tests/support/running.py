@@ -472,13 +472,15 @@ def every_reshard_is_right_on_a_mesh_that_is_a(kind, _):
         if kind == "slice":
             stack.enter_context(no_new_groups())
             stack.enter_context(mock.patch.object(dist, "get_world_size", return_value=8))
-        for shape in [(8, 12), (7, 3)] * 100:
+        for index, shape in enumerate([(8, 12), (7, 3)] * 100):
             values = torch.arange(shape[0] * shape[1]).view(shape)
             plain = mesh.spec(f"i64{list(shape)}")
             before, after = (
                 plain._placed(mesh, random_layout(rng, mesh, shape, partial, strided=True))
                 for partial in ("sum", None)
             )
+            if index == 0:
+                before, after = mesh.spec("i64[8, 12]{sum:dp,tp}"), plain
             local = Block(before, groups.rank).take_from(values)
             local = follow(route(groups, before._reduced, before), local)
 
