@@ -29,7 +29,7 @@ def assert_same(what, got, wanted, tolerance=1e-4):
     assert (got is None) == (wanted is None), f"{what} is {got}, not {wanted}"
     if got is not None:
         got, wanted = whole(got).detach(), whole(wanted).detach()
-        margin = tolerance * (wanted.abs().max().item() + 0.01)
+        margin = tolerance * (wanted.double().abs().max().item() + 0.01) if wanted.numel() else 0
         torch.testing.assert_close(got, wanted, rtol=0, atol=margin, msg=lambda m: f"{what}: {m}")
 
 

@@ -7,6 +7,7 @@ refused marks the line that the refusal names.
 import collections
 import copy
 import dataclasses
+import functools
 import inspect
 import itertools
 import random
@@ -216,6 +217,11 @@ def branch_on_a_tensor(self, x):
     return loss(self.b(hidden) * gate)
 
 
+@honoured()
+def mapped_over_rows(self, x):
+    return loss(torch.vmap(lambda row: self.b(row).tanh())(self.a(x)))
+
+
 # Hand-written backwards.
 
 
@@ -391,6 +397,41 @@ def function_under_no_grad_and_in_a_checkpoint(self, x):
     return loss(checkpoint(Sign.apply, self.a(x), use_reentrant=False) + target)
 
 
+class Recomputed(Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return F.linear(x, weight).sin()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        inputs = [saved.detach().requires_grad_() for saved in ctx.saved_tensors]
+        with torch.enable_grad():
+            result = reverse(F.linear(*inputs), 2).tanh()
+        return torch.autograd.grad(result, inputs, gradient)
+
+
+@honoured()
+def backward_that_runs_autograd(self, x):
+    return loss(Recomputed.apply(self.a(x), self.b.weight))
+
+
+class Optional(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.set_materialize_grads(False)
+        return x * 2, x * 3
+
+    @staticmethod
+    def backward(ctx, first, second):
+        return -first if second is None else first + second
+
+
+@honoured()
+def backward_that_is_given_none(self, x):
+    return loss(Optional.apply(self.a(x))[0] + torch.mul(*Optional.apply(self.b(x))))
+
+
 class Swish(Function):
     @staticmethod
     def forward(ctx, x):
@@ -543,7 +584,8 @@ def argument_written_with_a_gradient(self, x):
 
 
 def tied_and_unsaved(module):
-    module.b.weight = module.a.weight
+    module.c = nn.Linear(8, 8)
+    module.c.weight = module.a.weight
     module.a.register_buffer("calls", torch.zeros(()), persistent=False)
 
 
@@ -552,7 +594,7 @@ def tied_weight_and_unsaved_buffer_written(self, x):
     with torch.no_grad():
         self.a.weight.mul_(0.9)
     self.a.calls += 1
-    return loss(self.b(self.a(x)) * self.a.calls)
+    return loss(self.c(self.a(x)) * self.a.calls)
 
 
 # Arguments, results and harmless Python state.
@@ -588,6 +630,16 @@ def mask_cached_on_first_use(self, x):
     if self.mask is None:
         self.mask = torch.ones(4, 8).tril_()
     return loss(self.a(x) * self.mask)
+
+
+@functools.cache
+def positions(count):
+    return torch.arange(count) / count
+
+
+@honoured()
+def table_cached_by_a_function(self, x):
+    return loss(self.a(x) * positions(8))
 
 
 @honoured(penalty=None)
@@ -639,6 +691,19 @@ def hook_on_a_grad_fn(self, x):
     hidden = self.a(x)
     if hidden.requires_grad:
         hidden.grad_fn.register_prehook(lambda gradients: (gradients[0] * 2,))  # here
+    return loss(hidden)
+
+
+@refused("hooks on saved tensors", in_backward=True)
+def saved_tensors_rounded(self, x):
+    with torch.autograd.graph.saved_tensors_hooks(torch.round, lambda saved: saved):  # here
+        return loss(self.a(x))
+
+
+@refused("result of aten.einsum")
+def write_through_einsum(self, x):
+    hidden = self.a(x)
+    torch.einsum("ij->ji", hidden)[0].mul_(2)  # here
     return loss(hidden)
 
 

@@ -3,6 +3,7 @@
 traced.py        calls the module inside torch.export, under these watchers:
   tape.py          gradient flow and writes, as autograd sees them
   functions.py     hand-written backwards and reentrant checkpoints
+      inner_autograd.py  what autograd runs inside such a backward
   guards.py        hooks, `.data` and randomness
   side_effects.py  Python state, which python_state.py finds
 aliases.py       keeps values shared, and gradients apart, across `detach`

@@ -16,11 +16,14 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable
 
+import torch
 from torch.fx import Node
 
+from spmd._core import contains_spmd_rule
 from spmd.torch._aten import aten
 from spmd.torch._capture.functions import CUSTOM_BACKWARD, IDENTITY
 from spmd.torch._capture.tape import Tape, Write
+from spmd.torch._faults import Fault
 
 
 class _Aliases:
@@ -46,6 +49,20 @@ class _Aliases:
         last = max((self._position[user] for user in node.users), default=0)
         for ancestor in self._tape.lineage(node):
             self._last_use[ancestor] = max(self._last_use[ancestor], last)
+
+    def check_undeclared_view(self, node: Node) -> None:
+        """An op such as `einsum` may return a view, which export would take for a new tensor."""
+        tape, op = self._tape, node.target
+        if not isinstance(op, torch._ops.OpOverload) or not contains_spmd_rule(str(op)):
+            return  # It is split into ops that say what they do.
+        if any(result.alias_info for result in op._schema.returns):
+            return
+        for write in tape.writes:
+            lineage, now = tape.lineage(write.target), self._position[write.node]
+            is_seen = node in lineage or self._position[node] < now < self._last_use[node]
+            if is_seen and lineage[-1] is tape.lineage(node)[-1]:
+                cause = f"this writes to memory that the result of {op} shares"
+                tape.faults.append(Fault(write.line, cause, "Clone that result"))
 
     def spread(self, write: Write) -> None:
         """Copies a write into every other family in the same memory that is still to be read."""
@@ -93,6 +110,7 @@ def separate_aliases(tape: Tape) -> None:
     for node in shared:
         aliases.note_uses(node)
     for node in shared:
+        aliases.check_undeclared_view(node)
         if node.target is aten.detach.default:
             aliases.separate(node)
     for write in tape.writes:

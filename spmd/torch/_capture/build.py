@@ -136,7 +136,8 @@ def build_graph(module: torch.nn.Module, args: Any, kwargs: Any, has_grad: bool 
     device_type = next((t.device.type for t in tensors), "cpu")
     origin = graph._origin = Origin(
         module=weakref.ref(module),
-        fingerprint=python_state.fingerprint(),
+        fingerprint=python_state.fingerprint(findings.changed_paths),
+        changed_paths=findings.changed_paths,
         signature=signature,
         example=map_tensors(lambda tensor: _example.like(tensor, "meta"), (args, kwargs)),
         settings=settings,

@@ -7,6 +7,7 @@ import functools
 import logging
 import traceback
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -36,6 +37,20 @@ def _quietly() -> Iterator[None]:
         yield
 
 
+def _untie(program: Any) -> None:
+    """The ops use a tied weight under one name only. PyTorch cannot make a write to it pure while
+    its other names stand for it too."""
+    names = Counter(map(id, program.state_dict.values()))
+    placeholders = program.graph.find_nodes(op="placeholder")
+    for node, source in zip(placeholders, program.graph_signature.input_specs, strict=True):
+        tensor = program.state_dict.get(source.target)
+        if tensor is not None and names[id(tensor)] > 1 and not node.users:
+            spare, is_parameter = tensor.new_empty(0), isinstance(tensor, torch.nn.Parameter)
+            program.state_dict[source.target] = (
+                torch.nn.Parameter(spare, False) if is_parameter else spare
+            )
+
+
 def export_ops(module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> Any:
     """A program of pure ops. Those with no rule are split into simpler ones where PyTorch can."""
     table = {op: f for op, f in _decompositions().items() if not contains_spmd_rule(str(op))}
@@ -44,6 +59,7 @@ def export_ops(module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> Any:
             # Export would merge arguments that are one tensor, as input_ids and labels often are.
             copies = tuple(t.detach().clone().requires_grad_(t.requires_grad) for t in tensors)
             program = torch.export.export(module, copies, strict=False)
+        _untie(program)
         with torch.inference_mode(False), torch.no_grad():  # The ops now state the gradient flow.
             return program.run_decompositions(table)
 
@@ -55,7 +71,12 @@ def export_call(
     tensors, _ = split_arguments(signature_of(module.forward), args, kwargs)
     try:
         call = _Quiet(module, args, kwargs, has_grad, findings)
-        return export_ops(call, list(tensors.values())), findings
+        program = export_ops(call, list(tensors.values()))
+        if findings.unused_results:  # Some backwards were traced with gradients that never come.
+            findings = Findings(unused_results=findings.unused_results)
+            call = _Quiet(module, args, kwargs, has_grad, findings)
+            program = export_ops(call, list(tensors.values()))
+        return program, findings
     except Exception as error:
         cause = error.__cause__ if isinstance(error, _Stopped) else error
         assert cause is not None

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from torch.autograd.function import FunctionCtx, _SingleLevelFunction
 from torch.fx import Node
 from torch.utils.checkpoint import CheckpointFunction
 
+from spmd.torch._capture.inner_autograd import InnerAutograd
 from spmd.torch._capture.tape import Saving, Tape, is_grad_switch, storage_of
 from spmd.torch._faults import Fault, defining_line
 from spmd.torch._module import map_tensors
@@ -48,6 +49,7 @@ class _Context(FunctionCtx):  # type: ignore[misc]
     def __init__(self, needs_input_grad: Sequence[bool]) -> None:
         self.needs_input_grad = tuple(needs_input_grad)
         self.to_save = self.dirty_tensors = self.non_differentiable = ()
+        self.materialize_grads = True
 
     @property
     def saved_tensors(self) -> tuple[Any, ...]:
@@ -63,8 +65,13 @@ def _as_tuple(result: Any) -> tuple[Any, ...]:
 
 
 class Functions:
-    def __init__(self, tape: Tape) -> None:
-        self._tape = tape
+    """Each result goes by the number of its call, and its place among that call's results."""
+
+    def __init__(self, tape: Tape, unused_results: Collection[tuple[int, int]]) -> None:
+        """Backward is given None for the `unused_results`, if it has asked for that."""
+        self._tape, self._unused, self._calls = tape, unused_results, 0
+        # Those for which it has asked, each as the edge by which autograd would reach it.
+        self.optional_results: dict[tuple[int, int], tuple[Any, int]] = {}
         self.backwards: list[Backward] = []
 
     @contextlib.contextmanager
@@ -73,7 +80,8 @@ class Functions:
         thread = threading.get_ident()
 
         def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-            if self._tape.is_in_op or threading.get_ident() != thread:
+            tape = self._tape
+            if tape.is_in_op or tape.in_backward or threading.get_ident() != thread:
                 base: Any = super(_SingleLevelFunction, function)
                 return base.apply(*args, **kwargs)
             if function is CheckpointFunction:
@@ -101,7 +109,8 @@ class Functions:
     def _apply(self, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
         records = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
         needs = [isinstance(arg, torch.Tensor) and arg.requires_grad for arg in args]
-        ctx = _Context(needs)
+        ctx, call = _Context(needs), self._calls
+        self._calls += 1
         with torch.no_grad():
             if function.setup_context is _SingleLevelFunction.setup_context:
                 result = function.forward(ctx, *args, **kwargs)
@@ -118,8 +127,11 @@ class Functions:
             and isinstance(out, torch.Tensor)
             and (out.is_floating_point() or out.is_complex())
             and not _is_among(out, ctx.non_differentiable)
+            and (call, place) not in self._unused
         ]
         tied = self._tie(function, ctx, args, outputs, places) if places else {}
+        if not ctx.materialize_grads and len(tied) > 1:
+            self.optional_results |= {(call, p): (t.grad_fn, t.output_nr) for p, t in tied.items()}
         for place, out in enumerate(outputs):
             if isinstance(out, torch.Tensor) and _is_among(out, ctx.dirty_tensors):
                 outputs[place] = out.copy_(tied[place]) if place in tied else out
@@ -171,13 +183,14 @@ class Functions:
     ) -> dict[int, torch.Tensor]:
         """The gradients that it gives, by the argument's position."""
         given = list(map(incoming.get, range(len(outputs))))
-        for place, out in enumerate(outputs) if getattr(ctx, "materialize_grads", True) else ():
+        for place, out in enumerate(outputs) if ctx.materialize_grads else ():
             if isinstance(out, torch.Tensor) and place not in incoming:
                 given[place] = torch.zeros(out.shape, dtype=out.dtype, device=out.device)
         backward = function.backward if function.vjp is _SingleLevelFunction.vjp else function.vjp
         device = next(iter(incoming.values())).device.type
         casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
         wanted = [index for index, needs in enumerate(ctx.needs_input_grad) if needs]
+        self._tape.in_backward = InnerAutograd()
         try:
             with torch.autocast(device, enabled=False) if casts else contextlib.nullcontext():
                 found = _as_tuple(backward(ctx, *given))
@@ -189,6 +202,8 @@ class Functions:
         except Exception as error:
             self._tape.faults.append(untraceable(defining_line(backward), error))
             return {index: torch.zeros_like(args[index]) for index in wanted}  # For planning.
+        finally:
+            self._tape.in_backward = None
 
     def _extract(
         self, nodes: list[Node], given: list[Node], results: list[Node]

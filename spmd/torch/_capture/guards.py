@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from torch.autograd import graph
 from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
@@ -18,6 +19,7 @@ from spmd.torch._faults import Fault, calling_line, defining_line, frames, is_mo
 
 _BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
 _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+_ACCUMULATING = (torch.autograd.backward, torch.Tensor.backward)
 _USE_A_FUNCTION = "Remove it, or move what it does into the backward of a torch.autograd.Function"
 DRAW_WITH_TORCH = (
     "Draw with torch.rand and choose with torch.where, or draw outside the module and pass the "
@@ -94,7 +96,11 @@ class Guards(TorchFunctionMode):  # type: ignore[misc]
             tape.add_fault("a hook on a grad_fn would not run", _USE_A_FUNCTION, True)
         elif attribute is torch.Tensor.grad and self._caller_names("grad"):
             tape.add_fault("this uses .grad inside the call", "Do that in the training loop")
-        elif func in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward):
+        elif tape.in_backward and func in _ACCUMULATING:
+            raise RuntimeError(
+                "it calls backward(), where only torch.autograd.grad can be followed"
+            )
+        elif func in (torch.autograd.grad, *_ACCUMULATING) and not tape.in_backward:
             tape.add_fault(
                 "this runs autograd inside the call",
                 "Write the derivative out with tensor ops",
@@ -143,13 +149,15 @@ class Guards(TorchFunctionMode):  # type: ignore[misc]
     def watching(self) -> Iterator[None]:
         entropy = "this draws from the system's entropy", DRAW_WITH_TORCH
         seeding = "this seeds PyTorch's generator in each call", "Seed it in the training loop"
+        packing = "these hooks on saved tensors would not run", "Remove them", True
         with (
-            self._spying(os, "urandom", *entropy),
+            self._spying(os, "urandom", entropy),
             # SystemRandom, `secrets` and NumPy's unseeded generators all come here.
-            self._spying(random, "_urandom", *entropy),
-            self._spying(random.Random, "seed", *entropy, lambda _, a=None, *__, **___: a is None),
+            self._spying(random, "_urandom", entropy),
+            self._spying(random.Random, "seed", entropy, lambda _, a=None, *__, **___: a is None),
             # torch.manual_seed calls this, whichever devices there are.
-            self._spying(torch.cuda, "manual_seed_all", *seeding, through_torch=True),
+            self._spying(torch.cuda, "manual_seed_all", seeding, through_torch=True),
+            self._spying(graph.saved_tensors_hooks, "__enter__", packing, _is_users_packing),
             self,
         ):
             yield
@@ -158,8 +166,7 @@ class Guards(TorchFunctionMode):  # type: ignore[misc]
         self,
         owner: Any,
         name: str,
-        cause: str,
-        remedy: str,
+        fault: tuple[Any, ...],
         applies: Callable[..., bool] = lambda *_, **__: True,
         through_torch: bool = False,
     ) -> Any:
@@ -167,8 +174,12 @@ class Guards(TorchFunctionMode):  # type: ignore[misc]
         function = getattr(owner, name)
 
         def spy(*args: Any, **kwargs: Any) -> Any:
-            if applies(*args, **kwargs) and _is_called_by_model(through_torch):
-                self._tape.add_fault(cause, remedy)
+            if (
+                not self._tape.is_in_op
+                and applies(*args, **kwargs)
+                and _is_called_by_model(through_torch)
+            ):
+                self._tape.add_fault(*fault)
             return function(*args, **kwargs)
 
         return mock.patch.object(owner, name, spy)
@@ -198,6 +209,13 @@ class Guards(TorchFunctionMode):  # type: ignore[misc]
                     "this replaces .data while another name for the old values is still in use",
                     "Clone the old values first",
                 )
+
+
+def _is_users_packing(hooks: Any) -> bool:
+    """PyTorch's own, such as `save_on_cpu`, give each tensor back as it was."""
+    return type(hooks) is graph.saved_tensors_hooks or not type(hooks).__module__.startswith(
+        "torch."
+    )
 
 
 def _is_called_by_model(through_torch: bool) -> bool:

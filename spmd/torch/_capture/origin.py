@@ -48,6 +48,7 @@ def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
 class Origin:
     module: weakref.ref[torch.nn.Module]
     fingerprint: list[Any]  # Of the Python state that the call could reach.
+    changed_paths: tuple[str, ...]  # The parts of that state which a call may change.
     signature: inspect.Signature
     example: Any  # The args and kwargs, with their tensors on the meta device.
     settings: dict[str, Any]  # The arguments that are not tensors.
@@ -69,7 +70,9 @@ class Origin:
 
     def describes(self, module: torch.nn.Module) -> bool:
         """Whether the module is the captured one, and has not changed since."""
-        return self.module() is module and self.fingerprint == PythonState(module, {}).fingerprint()
+        return self.module() is module and self.fingerprint == PythonState(module, {}).fingerprint(
+            self.changed_paths
+        )
 
     def suits(self, mode: CallMode) -> bool:
         # Autocast applies to one type of device, and never to the meta device.

@@ -83,6 +83,8 @@ class Holder:
             return {None: hashlib.sha256(target.tobytes()).digest()}
         if isinstance(target, torch.Tensor):
             return {None: 0 if target.is_inference() else target._version}
+        if isinstance(target, functools._lru_cache_wrapper):
+            return {None: target.cache_info().misses}
         if isinstance(target, types.CellType):
             return {None: target.cell_contents} if target != types.CellType() else {}
         if isinstance(target, list | collections.deque):
@@ -107,6 +109,8 @@ class Holder:
             _set_generator_state(target, self._state)
         elif isinstance(target, np.ndarray):
             target[...] = self._state
+        elif isinstance(target, functools._lru_cache_wrapper):  # It may hold fake tensors now.
+            target.cache_clear()
         elif isinstance(target, types.CellType):
             target.cell_contents = contents.get(None)
         elif isinstance(target, list | collections.deque | set):
@@ -147,8 +151,8 @@ def _put(target: Any, key: Any, value: Any) -> None:
         entries[key] = value
 
 
-def _file_of(kind: type) -> str:
-    return getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+def _file_of(definition: Any) -> str:
+    return getattr(sys.modules.get(definition.__module__), "__file__", None) or ""
 
 
 def _is_model_class(kind: type) -> bool:
@@ -262,15 +266,15 @@ class PythonState:
         """The path and name of each that the code may advance. Their state cannot be read."""
         return [(p.path, p.name) for p in self._iterators if {p.name, "next"} <= self._names]
 
-    def fingerprint(self) -> list[Any]:
-        """Differs if the state does. It keeps no object alive."""
+    def fingerprint(self, ignored: Sequence[str]) -> list[Any]:
+        """Differs if the state does, outside the `ignored` paths. It keeps no object alive."""
+        under = tuple(path + mark for path in ignored for mark in (".", "["))
         return [
-            {
-                repr(key): value if is_plain(value) else id(value)
-                for key, value in holder.contents.items()
-            }
+            (path, value if is_plain(value) else id(value))
             for holder in self.holders
             if holder.is_in_module or not holder.is_library
+            for key, value in holder.contents.items()
+            if (path := holder.describe(key)[0]) not in ignored and not path.startswith(under)
         ]
 
     def line_of(self, name: str) -> str | None:
@@ -304,6 +308,10 @@ class PythonState:
             self._work += [(getattr(value, part, None), place) for part in ("__self__", "__func__")]
         elif isinstance(value, staticmethod | classmethod | property):
             self._work.append((getattr(value, "__func__", None) or value.fget, place))  # type: ignore[union-attr]
+        elif isinstance(value, functools._lru_cache_wrapper):
+            if not is_installed(_file_of(value)):
+                self.holders.append(Holder(value, *place._replace(is_library=True)))
+                self._work.append((value.__wrapped__, place))
         elif isinstance(value, functools.partial):
             self._work += [(part, place) for part in (value.func, value.args, value.keywords)]
         elif isinstance(value, random.SystemRandom):

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -57,6 +57,27 @@ def _written_tensors(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     return tensors_in([named.get(name) for name in dict.fromkeys(written)])
 
 
+def _requires_grad(tensor: torch.Tensor) -> bool:
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):  # As under `vmap`.
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return bool(tensor.requires_grad)
+
+
+@contextlib.contextmanager
+def _noting_saved(is_wanted: bool) -> Iterator[set[int]]:
+    """Collects the storages that autograd saves in the block."""
+    storages: set[int] = set()
+
+    def pack(tensor: torch.Tensor) -> torch.Tensor:
+        storages.add(storage_of(tensor))
+        return tensor
+
+    with contextlib.ExitStack() as stack:
+        if is_wanted and torch._C._autograd._saved_tensors_hooks_is_enabled():
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t))
+        yield storages
+
+
 def is_grad_switch(node: Node) -> bool:
     return node.target is torch._C._set_grad_enabled
 
@@ -74,6 +95,8 @@ class Tape:
         self.graph: torch.fx.Graph = self._mode.tracer.graph
         self.faults: list[Fault] = []
         self.is_in_op = False  # PyTorch is running an op, as opposed to the model's own code.
+        # While a hand-written backward is traced: what takes each op first.
+        self.in_backward: Callable[..., Any] | None = None
         self.parents: dict[Node, Node] = {}  # What each view or `detach` shares its memory with.
         self.same_tensor: dict[Node, Node] = {}  # For an op that returns an operand: that operand.
         self._redirected: list[Node] = []  # Those whose later uses must read the operand instead.
@@ -86,7 +109,6 @@ class Tape:
         self._detached: dict[Node, Node] = {}
         # So that no two storages get one id. Holding a tensor would make its factory copy it.
         self._alive: list[torch.UntypedStorage] = []
-        self._packed: set[int] = set()
         self._has_grad, self._is_aside = has_grad, False
         self.sources: dict[Node, tuple[str, torch.Tensor]] = {}
         for name, tensor in sources:
@@ -99,24 +121,22 @@ class Tape:
         dispatch = self._mode.__torch_dispatch__
 
         def watch(_: Any, op: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+            kwargs = kwargs or {}
             if self.is_in_op or op.namespace == "prim":
                 return dispatch(op, kinds, args, kwargs)
-            self.is_in_op = True
-            try:
-                return self._record(
-                    op, args, kwargs or {}, lambda: dispatch(op, kinds, args, kwargs)
-                )
-            finally:
-                self.is_in_op = False
 
-        def pack(tensor: torch.Tensor) -> torch.Tensor:
-            self._packed.add(storage_of(tensor))
-            return tensor
+            def record() -> Any:
+                self.is_in_op = True
+                try:
+                    return self._record(op, args, kwargs, lambda: dispatch(op, kinds, args, kwargs))
+                finally:
+                    self.is_in_op = False
+
+            return self.in_backward(op, args, kwargs, record) if self.in_backward else record()
 
         self._mode.__torch_dispatch__ = types.MethodType(watch, self._mode)
         try:
-            with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-                yield
+            yield
         finally:
             del self._mode.__torch_dispatch__
 
@@ -246,8 +266,8 @@ class Tape:
         operands, start = tensors_in((args, kwargs)), self.last_node()
         nodes = {id(tensor): self.node_of(tensor) for tensor in operands}
         flows, blocked = self._ask_autograd(op, operands, nodes)
-        self._packed = set()
-        result = run()
+        with _noting_saved(flows) as saved:
+            result = run()
         added = self.nodes_after(start)
         call = next((node for node in added if isinstance(node.target, type(op))), None)
         if call is None or result is NotImplemented:  # It was worked out from constants.
@@ -265,7 +285,7 @@ class Tape:
         for tensor in written:
             self._add_write(call, tensor, read[id(tensor)], flows)
         if flows:
-            self._add_saving(operands, result)
+            self._add_saving(saved, operands, result)
         return result
 
     def _ask_autograd(
@@ -294,7 +314,7 @@ class Tape:
             if self.first_node(node) in self.sources:
                 self.note_unfrozen(self.first_node(node))
             if self.carries(node):
-                passes = records and tensor.requires_grad
+                passes = records and _requires_grad(tensor)
                 flows |= passes
                 blocked += [] if passes else [tensor]
         return flows, blocked
@@ -327,7 +347,7 @@ class Tape:
                 is_constant and is_alias
             ):  # A constant is real, and its fake views have other memory.
                 self.parents[made] = made.all_input_nodes[0]
-        self._add_tensor(made, tensor, flows and tensor.requires_grad)
+        self._add_tensor(made, tensor, flows and _requires_grad(tensor))
 
     def _add_write(self, call: Node, tensor: torch.Tensor, target: Any, flows: bool) -> None:
         if target is None or self.lineage(target)[-1].op == "get_attr":
@@ -342,15 +362,15 @@ class Tape:
             return
         if flows:  # Even running statistics do, in the graph. Their readers then get a `detach`.
             self._carrying[self.family(target)] = True
-        target, brings_gradient = self.first_node(target), flows and tensor.requires_grad
+        target, brings_gradient = self.first_node(target), flows and _requires_grad(tensor)
         self.writes.append(
             Write(call, target, calling_line(), brings_gradient, _is_in_checkpoint())
         )
         self._detached.clear()  # Each reader of the new values gets an alias of its own.
 
-    def _add_saving(self, operands: list[torch.Tensor], result: Any) -> None:
-        if not self._packed and _is_in_checkpoint():  # Backward runs the op again.
-            self._packed = set(map(storage_of, operands))
-        if self._packed:
+    def _add_saving(self, saved: set[int], operands: list[torch.Tensor], result: Any) -> None:
+        if _is_in_checkpoint():  # Backward runs the op again.
+            saved |= set(map(storage_of, operands))
+        if saved:
             grad_fns = [tensor.grad_fn for tensor in tensors_in(result)]
-            self.savings.append(Saving(self._packed, grad_fns, len(self.writes)))
+            self.savings.append(Saving(saved, grad_fns, len(self.writes)))

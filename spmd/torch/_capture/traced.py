@@ -37,16 +37,19 @@ class Findings:
     tracked_writes: set[str] = field(default_factory=set)  # Inputs written with a gradient.
     written_lines: dict[int, str] = field(default_factory=dict)  # By a source's position.
     changed_holders: set[int] = field(default_factory=set)  # By the id of the object.
+    changed_paths: tuple[str, ...] = ()
+    unused_results: set[tuple[int, int]] = field(default_factory=set)  # See `Functions`.
     asks_grad_mode: bool = False
     uses_autocast: bool = False
 
 
-def _grad_fns_behind(tensor: torch.Tensor) -> set[Any]:
-    found, work = set(), [tensor.grad_fn]
+def _edges_behind(tensor: torch.Tensor) -> set[tuple[Any, int]]:
+    """Each grad_fn that backward from this tensor runs, with the results that get gradients."""
+    found, work = set(), [(tensor.grad_fn, 0)]
     while work:
-        if (grad_fn := work.pop()) is not None and grad_fn not in found:
-            found.add(grad_fn)
-            work += [following for following, _ in grad_fn.next_functions]
+        if (edge := work.pop())[0] is not None and edge not in found:
+            found.add(edge)
+            work += edge[0].next_functions
     return found
 
 
@@ -89,7 +92,10 @@ class _Run:
         self._sources = [*self._state.items(), *self._inputs.items()]
         self._tape = Tape(self._sources, has_grad)
         self._tape.faults = findings.faults
-        self._guards, self._functions = Guards(self._tape), Functions(self._tape)
+        self._guards, self._functions = (
+            Guards(self._tape),
+            Functions(self._tape, set(findings.unused_results)),
+        )
         self._line = defining_line(module.forward)
         # Autograd lets a call write to an argument that takes a gradient, unless that is a leaf.
         self._non_leaves = [name for name, tensor in given.items() if not tensor.is_leaf]
@@ -103,6 +109,7 @@ class _Run:
             before = self._snapshot(arguments)
             try:
                 result, returned, outputs = self._call(arguments)
+                findings.changed_paths = tuple(h.describe(key)[0] for h, key in before.changes())
                 findings.changed_holders = {id(holder.target) for holder, _ in before.changes()}
                 if all(fault.is_in_backward for fault in findings.faults):
                     findings.faults += side_effect_faults(
@@ -192,7 +199,12 @@ class _Run:
                 tape.note_unfrozen(source)
         for kind, named in (("parameter", self._state), ("input", self._inputs)):
             findings.trains[kind] = {n: t.requires_grad and t.is_leaf for n, t in named.items()}
-        behind = list(map(_grad_fns_behind, outputs))
+        edges = list(map(_edges_behind, outputs))
+        paths = [path for path, leaf in named_leaves(findings.result, "") if torch.is_tensor(leaf)]
+        used = edges[paths.index("loss")] if "loss" in paths else set().union(*edges)
+        optional = self._functions.optional_results
+        findings.unused_results |= {result for result, edge in optional.items() if edge not in used}
+        behind = [{grad_fn for grad_fn, _ in each} for each in edges]
         for grad_fns in behind:
             leaves = {id(getattr(grad_fn, "variable", None)) for grad_fn in grad_fns}
             findings.reached.append(
