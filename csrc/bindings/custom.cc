@@ -210,13 +210,21 @@ void BindBuilder(py::module_& module) {
                        : self.builder().Output(name, self.ToDims(a[1]), ToDType(a[2]));
       },
       "Adds an output. Its dtype defaults to the promotion of the inputs'.");
-  Def(
-      cls, "all_reduce", {"name", "over", "dims", "op", "dtype"}, 3,
-      [](PyBuilder& self, auto a) {
-        self.builder().AllReduce(ToText(a[0], "name"), self.ToDims(a[1]), self.ToDims(a[2]),
-                                 ToReduceOp(a[3]), a[4].is_none() ? DType::kF32 : ToDType(a[4]));
-      },
-      "When a factor in `over` is cut, the op all-reduces an array of `dims`.");
+  const auto all_reduce = [&](const char* method, bool is_constant, const char* doc) {
+    Def(
+        cls, method, {"name", "over", "dims", "op", "dtype"}, 3,
+        [is_constant](PyBuilder& self, auto a) {
+          const DType dtype = a[4].is_none() ? DType::kUnknown : ToDType(a[4]);
+          Statistic& statistic = self.builder().AllReduce(
+              ToText(a[0], "name"), self.ToDims(a[1]), self.ToDims(a[2]), ToReduceOp(a[3]), dtype);
+          statistic.is_constant = is_constant;
+        },
+        doc);
+  };
+  all_reduce("all_reduce", false,
+             "When a factor in `over` is cut, the op all-reduces an array of `dims`.");
+  all_reduce("all_reduce_constant", true,
+             "The same, for an array that takes no gradient, such as a count.");
   Def(
       cls, "bind", {"attr", "value"}, 2, [](PyBuilder& self, auto a) { self.Bind(a[0], a[1]); },
       "Gives each rank its own value of an attr: value(shard).");

@@ -3,6 +3,7 @@
 
 #include "bindings/call.h"
 #include "bindings/fast.h"
+#include "graph/dataflow.h"
 #include "ops/builtin.h"
 #include "rule/cheapest.h"
 #include "rule/explain.h"
@@ -134,6 +135,39 @@ py::list Placeholders(const PyInference& self) {
   return flags;
 }
 
+// The specs of the inputs' gradients and of the outputs', as training lays them out.
+py::tuple GradientSpecs(const PyInference& self) {
+  const ShardedOp& sharded = self.sharded;
+  const auto gradient = [&](Spec spec) {
+    spec.layout = GradientLayout(spec.layout, sharded.strategy.factors.used_axes());
+    return Instances<PySpec>::Make(std::move(spec));
+  };
+  py::list inputs, outputs;
+  for (int i = 0; i < sharded.op->sig.inputs.size(); ++i) inputs.append(gradient(sharded.input(i)));
+  for (int i = 0; i < sharded.op->sig.outputs.size(); ++i) {
+    outputs.append(gradient(sharded.output(i)));
+  }
+  return py::make_tuple(inputs, outputs);
+}
+
+// For each of `_statistics`: (its name, its elements on a rank, its dtype or None, and whether
+// backward all-reduces its gradient).
+py::list StatisticBuffers(const PyInference& self, int64_t rank) {
+  const ShardedOp& sharded = self.sharded;
+  const Shard shard(sharded, rank);
+  py::list buffers;
+  for (const Statistic& statistic : sharded.op->sig.statistics) {
+    if (StatisticAxes(statistic, sharded.strategy, *sharded.mesh).empty()) continue;
+    int64_t elements = statistic.count;
+    for (int factor : statistic.dims) elements = MulSizes(elements, shard.size({factor}));
+    const py::object dtype =
+        statistic.dtype == DType::kUnknown ? py::none() : py::cast(LongName(statistic.dtype));
+    buffers.append(
+        py::make_tuple(statistic.name.view(), elements, dtype, statistic.has_gradient()));
+  }
+  return buffers;
+}
+
 // (the call, its factors as (name, kind, size, op), inputs and outputs as (name, dims), and the
 // names in each linear group).
 py::tuple SignatureOf(const PyInference& self) {
@@ -200,6 +234,8 @@ void BindInference(py::module_& module) {
       .def_property_readonly("_signature", &SignatureOf)
       .def_property_readonly("_kernel", &KernelOf)
       .def_property_readonly("_placeholders", &Placeholders)
+      .def_property_readonly("_gradient_specs", &GradientSpecs)
+      .def("_statistic_buffers", &StatisticBuffers)
       .def("local_attrs", &LocalAttrs,
            "The attrs that differ on this rank, such as a reshape's sizes, by position or keyword "
            "as they were passed.")

@@ -50,7 +50,10 @@ void ShardedOp::AppendStatistics(std::vector<Collective>& out, const std::string
     pending.SetPartial(StatisticAxes(statistic, strategy, *mesh), statistic.op);
     if (pending.partial.empty()) continue;
     const Step step = {StepKind::kAllReduce, pending.partial, pending, Layout::Replicated(1)};
-    AppendCollectives(out, {&step, 1}, StatisticBuffer(op->sig, statistic, strategy, *mesh), *mesh,
+    TensorType buffer = StatisticBuffer(op->sig, statistic, strategy, *mesh);
+    // A custom rule need not state the dtype.
+    if (op->call.schema().is_custom && buffer.dtype == DType::kUnknown) buffer.dtype = DType::kF32;
+    AppendCollectives(out, {&step, 1}, buffer, *mesh,
                       Cat(op->call.name(), " combines ", is_backward ? "the gradient of " : "",
                           statistic.name, " across its shards"),
                       node);

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -9,36 +10,19 @@ from typing import Any
 import numpy as np
 
 from spmd import _core
-from spmd._core import Inference, ProcessMesh
+from spmd._core import DistTensorSpec, Inference, ProcessMesh
+from spmd._rules.compare import HALF_SPACINGS, Expected
 from spmd._runtime.arrays import NUMPY, Arrays, is_exact
 from spmd._runtime.call import Call, as_list
-
-_TOLERANCES = {"float64": 1e-7, "complex128": 1e-7, "float32": 2e-4, "complex64": 2e-4}
-_LOW_PRECISION_TOLERANCE = 5e-2
-
-
-def _scale(array: np.ndarray) -> float:
-    """Rounding errors are relative to an output's largest value, not to each element."""
-    if array.dtype == object:  # None, for a placeholder.
-        return 0
-    return max(float(np.abs(array[np.isfinite(array)].astype(complex)).max(initial=0)), 0.1)
-
-
-def _mismatch(actual: np.ndarray, expected: np.ndarray, dtype: str, scale: float) -> str | None:
-    if actual.shape != expected.shape:
-        return f"has shape {list(actual.shape)}, not {list(expected.shape)}"
-    tolerance = 0 if is_exact(dtype) else _TOLERANCES.get(dtype, _LOW_PRECISION_TOLERANCE)
-    agrees = actual == expected
-    if tolerance and not agrees.all():
-        agrees = np.isclose(actual, expected, tolerance, tolerance * scale, equal_nan=True)
-    if agrees.all():
-        return None
-    at = tuple(np.argwhere(np.atleast_1d(~agrees))[0][: actual.ndim].tolist())
-    return f"has {actual[at]} at {list(at)}, not {expected[at]}"
 
 
 def describe(inputs: Sequence[object], outputs: Sequence[object]) -> str:
     return f"{', '.join(map(str, inputs))} -> {', '.join(map(str, outputs))}"
+
+
+def is_differentiated(specs: Sequence[DistTensorSpec]) -> bool:
+    """Training passes gradients through no pending reduction but a sum."""
+    return all(op == "sum" for spec in specs for op in spec.partial.values())
 
 
 def _library_of(values: Sequence[Any]) -> Arrays:
@@ -59,8 +43,33 @@ class Example:
         self.xp = _library_of(arguments)
         results = as_list(call.mapped(self.copy).run())
         self.xp = _library_of([*arguments, *results])
-        self.expected = [self.whole(result) for result in results]
-        self.scales = [_scale(whole) for whole in self.expected]
+        self.results = [self.whole(result) for result in results]
+
+    @functools.cached_property
+    def precise(self) -> Example | None:
+        """The same example in f64, if it is in half precision and the kernel takes that."""
+
+        def dtype(value: Any) -> str | None:
+            return self.xp.spec_of(value)._long_dtype if self.xp.is_array(value) else None
+
+        def widen(value: Any) -> Any:
+            is_narrow = dtype(value) in (*HALF_SPACINGS, "float32")
+            return self.xp.convert(value, "float64") if is_narrow else value
+
+        if not any(dtype(value) in HALF_SPACINGS for value in self.call.leaves()):
+            return None
+        try:
+            precise = Example(self.op, self.call.mapped(widen))
+        except Exception:
+            return None
+        is_alike = [a.shape for a in precise.results] == [a.shape for a in self.results]
+        return precise if is_alike else None
+
+    @functools.cached_property
+    def expected(self) -> list[Expected]:
+        if self.precise is None:
+            return list(map(Expected, self.results))
+        return list(map(Expected, self.results, self.precise.results))
 
     def shuffled(self) -> Example:
         """The same example with its floats in another order."""
@@ -89,8 +98,3 @@ class Example:
     def inferences(self, mesh: ProcessMesh) -> list[Inference]:
         call = self.typed(self.call, mesh)
         return _core.all_inferences(self.op, *call.args, mesh=mesh, **call.kwargs)
-
-    def compare(
-        self, index: int, actual: np.ndarray, expected: np.ndarray, dtype: str
-    ) -> str | None:
-        return _mismatch(actual, expected, dtype, self.scales[index])

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from spmd import _core
@@ -14,7 +13,7 @@ from spmd._runtime import program
 from spmd._runtime.arrays import Array, Arrays, Shards
 from spmd._runtime.call import Call, Local, Steps, as_list
 from spmd._runtime.kernels import KERNELS
-from spmd._runtime.shards import reshard
+from spmd._runtime.shards import all_reduce, reshard
 
 _SEED_STRIDE = 0x9E3779B1  # Keeps the seeds of one op's shards far from those of the next op's.
 
@@ -74,7 +73,19 @@ def lower(local: Local) -> Steps:
     return outputs
 
 
-def run_op(xp: Arrays, op: Inference, call: Call, inputs: Sequence[Shards]) -> list[Shards]:
+def combine_statistic(xp: Arrays, op: Inference, index: int, parts: Shards) -> Shards:
+    """What each rank receives from one of the all-reduces inside `op`."""
+    collective = op._statistics[index]
+    return all_reduce(xp, parts, op._mesh, collective.axes, collective.op or "sum")
+
+
+def run_op(
+    xp: Arrays,
+    op: Inference,
+    call: Call,
+    inputs: Sequence[Shards],
+    exchange: Callable[[Arrays, Inference, int, Shards], Shards] = combine_statistic,
+) -> list[Shards]:
     """Runs the ranks in lockstep, on inputs that are laid out as `op` needs."""
     mesh = op._mesh
     parts = {r: Local(xp, op, call, r, [shards[r] for shards in inputs]) for r in mesh.process_ids}
@@ -95,12 +106,9 @@ def run_op(xp: Arrays, op: Inference, call: Call, inputs: Sequence[Shards]) -> l
         return result
 
     received: Shards = dict.fromkeys(parts)
-    for collective in op._statistics:
+    for index in range(len(op._statistics)):
         sent = {rank: advance(rank, received[rank], False) for rank in parts}
-        combine = functools.partial(xp.combine, collective.op or "sum")
-        for rank in parts:
-            group = mesh._group(rank, collective.axes)
-            received[rank] = functools.reduce(combine, (sent[peer] for peer in group))
+        received = exchange(xp, op, index, sent)
     outputs = {rank: advance(rank, received[rank], True) for rank in parts}
     return [{rank: outputs[rank][i] for rank in parts} for i in range(len(op.outputs))]
 

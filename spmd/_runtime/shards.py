@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from spmd import _core
-from spmd._core import DistTensorSpec
+from spmd._core import DistTensorSpec, ProcessMesh
 from spmd._runtime.arrays import Array, Arrays, Shards, is_exact
 
 Runs = tuple[tuple[int, int], ...]  # A dim's indices, as (start, length).
@@ -24,8 +24,11 @@ class Block:
     """The elements that one rank holds."""
 
     def __init__(self, spec: DistTensorSpec, rank: int) -> None:
-        self.runs = tuple(tuple(runs) for runs in spec._runs(rank))
-        self.shape = [sum(length for _, length in runs) for runs in self.runs]
+        self.runs = tuple(map(tuple, spec._runs(rank)))
+
+    @functools.cached_property
+    def shape(self) -> list[int]:
+        return [sum(length for _, length in runs) for runs in self.runs]
 
     def overlap(self, other: Block) -> tuple[Any, Any]:
         """Where the elements that both hold lie in this block, and in the other."""
@@ -36,7 +39,12 @@ class Block:
         return [len(_positions(a, b)[0]) for a, b in zip(self.runs, other.runs, strict=True)]
 
     def take_from(self, whole: Array) -> Array:
-        return whole[_selector([_indices(runs) for runs in self.runs])]
+        return whole[_selector_of(self.runs)]
+
+
+@functools.lru_cache(maxsize=256)
+def _selector_of(block: tuple[Runs, ...]) -> Any:
+    return _selector([_indices(runs) for runs in block])
 
 
 def _indices(runs: Runs) -> Any:
@@ -118,6 +126,22 @@ def reshard(xp: Arrays, shards: Shards, src: DistTensorSpec, dst: DistTensorSpec
     return shards
 
 
+def all_reduce(
+    xp: Arrays, parts: Shards, mesh: ProcessMesh, axes: Sequence[str], op: str
+) -> Shards:
+    combine = functools.partial(xp.combine, op)
+    return {r: functools.reduce(combine, map(parts.get, mesh._group(r, axes))) for r in parts}
+
+
+def reduced(xp: Arrays, shards: Shards, spec: DistTensorSpec) -> Shards:
+    """The shards once their pending reduction, if there is one, is done."""
+    if not spec.partial:
+        return shards
+    axes = [spec._mesh.dim_names[axis] for axis in spec.partial]
+    totals = all_reduce(xp, shards, spec._mesh, axes, _reduction(spec))
+    return {rank: xp.convert(total, spec._long_dtype) for rank, total in totals.items()}
+
+
 def split(xp: Arrays, whole: Array, spec: DistTensorSpec) -> Shards:
     """Each rank's shard. Along a partial axis, the first rank holds all of the value."""
     shards = {rank: Block(spec, rank).take_from(whole) for rank in _ranks(spec)}
@@ -166,7 +190,7 @@ def _random_terms(
 
 def join(xp: Arrays, shards: Shards, spec: DistTensorSpec) -> Array:
     """The whole array, read out of the shards."""
-    shards = reshard(xp, shards, spec, spec._reduced)
+    shards = reduced(xp, shards, spec)
     pieces = [(Block(spec, rank), shard) for rank, shard in shards.items()]
     everything = Block(spec._placed(spec._mesh, None), _ranks(spec)[0])
     return _assemble(xp, everything, spec._long_dtype, pieces)
