@@ -61,7 +61,11 @@ Signature Attention(const OpCall& op) {
   if (op.has_input("attn_mask") && op.input("attn_mask").dtype() == DType::kBool) {
     sig.SavesCopy("attn_mask", q.dtype());  // The kernels take a mask to add.
   }
-  if (op.Bool("is_causal")) sig.Kernel("causal_attention", {queries});
+  if (op.Bool("is_causal")) {
+    // PyTorch takes a mask as well only if the values are as wide as the keys.
+    sig.Kernel("causal_attention",
+               op.has_input("attn_mask") ? Factors{queries, values} : Factors{queries});
+  }
   if (drops) sig.Random();
   return sig.Build();
 }

@@ -12,6 +12,7 @@ enum Reduction { kNoReduction, kMean, kTotal };
 void CombineClasses(SignatureBuilder& sig, Factor classes, const Factors& batch, Scores scores,
                     int extra_sums, DType dtype) {
   sig.info(classes).needs_contiguous = true;
+  if (sig.size(classes) == 0) sig.info(classes).kind = kWhole;
   if (scores == kLogits) {
     sig.AllReduce("each sample's largest logit", {classes}, batch, kMax, StatisticType(dtype));
   }
@@ -39,7 +40,7 @@ Signature SoftmaxCrossEntropy(const OpCall& op) {
   }
   sig.Output("loss", per_sample, x.dtype());
   const Scores scores = use_softmax ? kLogits : kProbabilities;
-  CombineClasses(sig, classes, batch, scores, is_soft, x.dtype());
+  CombineClasses(sig, classes, batch, scores, is_soft, ResultType(op));
   sig.Kernel("cross_entropy", {classes}, {scores, is_soft, kNoReduction});
 
   FactorInfo& info = sig.info(classes);
@@ -81,9 +82,9 @@ Signature ClassLoss(const OpCall& op, Scores scores) {
   sig.Input(x, dims);
   sig.Input(label, is_soft ? dims : label.rank() == 1 && !axis ? Factors{sig.Whole(1)} : samples);
   if (op.has_input("weight")) sig.Input("weight", {classes});
-  sig.Output("loss", reduction ? Factors() : samples, x.dtype());
-  CombineClasses(sig, classes, samples, scores, is_soft ? 1 : 2 * op.has_input("weight"),
-                 x.dtype());
+  const DType dtype = is_soft ? ResultType(op) : x.dtype();
+  sig.Output("loss", reduction ? Factors() : samples, dtype);
+  CombineClasses(sig, classes, samples, scores, is_soft ? 1 : 2 * op.has_input("weight"), dtype);
   if (reduction == kMean && !is_soft) {
     sig.AllReduce("the count of labels", samples, {}, kSum, StatisticType(x.dtype())).is_constant =
         true;

@@ -13,8 +13,9 @@ Signature Softmax(const OpCall& op, bool takes_log) {
   const Factors axes = Pick(dims, axis), rows = Reduced(sig, dims, axis, false);
   sig.Input(x, dims);
   sig.Output("out", dims, dtype);
-  sig.AllReduce("each row's maximum", axes, rows, kMax, StatisticType(dtype));
-  sig.AllReduce("each row's sum of exponentials", axes, rows, kSum, StatisticType(dtype));
+  const DType statistic = StatisticType(Promote(x.dtype(), dtype));
+  sig.AllReduce("each row's maximum", axes, rows, kMax, statistic);
+  sig.AllReduce("each row's sum of exponentials", axes, rows, kSum, statistic);
   sig.Kernel("softmax", axes, {takes_log});
   sig.effort().saves = Effort::kOutput;
   return sig.Build();
@@ -53,8 +54,9 @@ Signature LayerNorm(const OpCall& op, bool centers, Extras extras) {
   if (extras != kNone) {
     sig.Output(extras == kMeanAndVariance ? "variance" : "inverse_std", per_row, statistic);
   }
-  if (centers) sig.AllReduce("each row's sum", axes, rows, kSum, statistic);
-  sig.AllReduce("each row's sum of squares", axes, rows, kSum, statistic);
+  const DType widest = StatisticType(ResultType(op));
+  if (centers) sig.AllReduce("each row's sum", axes, rows, kSum, widest);
+  sig.AllReduce("each row's sum of squares", axes, rows, kSum, widest);
   sig.Kernel("normalize", axes, {centers, extras});
   return sig.Build();
 }
@@ -125,8 +127,9 @@ Signature BatchNorm(const OpCall& op, BatchExtras extras) {
     for (Factor axis : axes) sig.info(axis).stock_kernel = true;
     return sig.Build();
   }
-  sig.AllReduce("each channel's sum", axes, {channels}, kSum, statistic);
-  sig.AllReduce("each channel's sum of squares", axes, {channels}, kSum, statistic);
+  const DType widest = StatisticType(ResultType(op));
+  sig.AllReduce("each channel's sum", axes, {channels}, kSum, widest);
+  sig.AllReduce("each channel's sum of squares", axes, {channels}, kSum, widest);
   sig.Kernel("batch_norm", axes, {extras});
   return sig.Build();
 }

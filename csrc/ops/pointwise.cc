@@ -361,7 +361,8 @@ void AddAtenWithOperands(Registry& rules) {
              "Tensor self, Tensor other, float rtol=1e-5, float atol=1e-8, bool equal_nan=False",
              kBool);
   table.Pure("complex", "Tensor real, Tensor imag", kComplex, kTogether);
-  table.Pure("polar", "Tensor abs, Tensor angle", kComplex, kLeading);
+  // It is linear in `abs`, but its backward is wrong for a negative term.
+  table.Pure("polar", "Tensor abs, Tensor angle", kComplex);
   table.Aten("heaviside", "Tensor self, Tensor values");
   table.Aten("pow", "Operand self, Operand exponent");
   table.Aten("float_power", "Operand self, Operand exponent", [](const OpCall& op) {

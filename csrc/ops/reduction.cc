@@ -61,8 +61,13 @@ Signature Mean(const OpCall& op) {
   return r.sig.Build();
 }
 
+// For the sharded kernels that take real numbers only.
+FactorKind StatUnlessComplex(const OpCall& op) {
+  return ClassOf(op.input("x").dtype()) == DTypeClass::kComplex ? kWhole : kStat;
+}
+
 Signature Variance(const OpCall& op, bool takes_root, bool gives_mean) {
-  Reducing r(op, ClassOf(op.input("x").dtype()) == DTypeClass::kComplex ? kWhole : kStat);
+  Reducing r(op, StatUnlessComplex(op));
   r.sig.Output("out", r.left, RealPart(r.dtype));
   if (gives_mean) r.sig.Output("mean", r.left);
   r.sig.AllReduce("the sum", r.axes, r.left, kSum, StatisticType(r.dtype));
@@ -72,7 +77,7 @@ Signature Variance(const OpCall& op, bool takes_root, bool gives_mean) {
 }
 
 Signature LogSumExp(const OpCall& op) {
-  Reducing r(op, kStat);
+  Reducing r(op, StatUnlessComplex(op));
   r.sig.Output("out", r.left, AtLeastFloat(r.dtype));
   r.sig.AllReduce("the maximum", r.axes, r.left, kMax, StatisticType(r.dtype));
   r.sig.AllReduce("the sum of exponentials", r.axes, r.left, kSum, StatisticType(r.dtype));

@@ -38,6 +38,11 @@ def lookup(local: Local, ids_input: int, first_dim: int, wraps: int) -> Array:
     ids = lib.where(ids < 0, ids + rows, ids) - shard.offset("rows")
     is_held = (ids >= 0) & (ids < shard.size("rows"))
     inputs = list(local.inputs)
+    if local.attr("scale_grad_by_freq"):  # A stand-in for the others would count as a use.
+        inputs[ids_input] = ids[is_held]
+        out = local.xp.full(local.output_shapes[0], 0, local.op.outputs[0]._long_dtype)
+        out[is_held] = local.placed(inputs).run()
+        return out
     inputs[ids_input] = lib.where(is_held, ids, 0)
     found = local.placed(inputs).run()
     trailing = [1] * (found.ndim - first_dim - ids.ndim)

@@ -12,10 +12,16 @@ from spmd._runtime.call import Local, Steps
 
 
 def shifted(local: Local, x: Array, dims: tuple[int, ...]) -> Steps:
-    """x less its maximum over all ranks, so that exp cannot overflow, and that maximum."""
-    peak = yield local.xp.max(x, dims)
-    peak = local.xp.lib.where(local.xp.lib.isfinite(peak), peak, 0.0)
-    return x - peak, peak
+    """x less its maximum over all ranks, so that exp cannot overflow."""
+    return x - (yield local.xp.max(x, dims))
+
+
+def _power(local: Local, x: Array, exponent: float) -> Array:
+    """x ** exponent, for x >= 0. At 0, where the slope may be infinite, the gradient is 0."""
+    if exponent >= 1:
+        return x**exponent
+    where, is_zero = local.xp.lib.where, x == 0
+    return where(is_zero, 0.0 if exponent > 0 else math.inf, where(is_zero, 1.0, x) ** exponent)
 
 
 def _moments(local: Local, x: Array, centers: bool = True) -> Steps:
@@ -34,26 +40,30 @@ def mean(local: Local) -> Array:
 def variance(local: Local, takes_root: int, gives_mean: int) -> Steps:
     average, _, squares = yield from _moments(local, local.widened(local.input("x")))
     correction = local.attr("correction", int(local.attr("unbiased", True)))
-    result = squares / max(0, local.shard.global_size("axis") - correction)
-    result = local.xp.lib.sqrt(result) if takes_root else result
+    count = local.shard.global_size("axis")
+    result = squares / (max(0, count - correction) if count else 0)
+    result = _power(local, result, 0.5) if takes_root else result
     return (result, average) if gives_mean else result
 
 
 def vector_norm(local: Local) -> Steps:
     order = local.attr("ord", 2)
-    powers = local.widened(abs(local.input("x"))) ** order
-    return (yield local.xp.sum(powers, local.shard._dims("axis"))) ** (1 / order)
+    powers = _power(local, local.widened(abs(local.input("x"))), order)
+    return _power(local, (yield local.xp.sum(powers, local.shard._dims("axis"))), 1 / order)
 
 
 def logsumexp(local: Local) -> Steps:
     lib, dims = local.xp.lib, local.shard._dims("axis")
-    x, peak = yield from shifted(local, local.widened(local.input("x")), dims)
+    x = local.widened(local.input("x"))
+    peak = yield local.xp.max(x, dims)
+    # An infinite peak is the result, though it cannot be subtracted from itself.
+    x = lib.where(lib.isinf(peak) & (x == peak), 0.0, x - peak)
     return lib.log((yield local.xp.sum(lib.exp(x), dims))) + peak
 
 
 def softmax(local: Local, takes_log: int) -> Steps:
     lib, dims = local.xp.lib, local.shard._dims("axis")
-    x, _ = yield from shifted(local, local.widened(local.input("x")), dims)
+    x = yield from shifted(local, local.widened(local.input("x")), dims)
     total = yield local.xp.sum(lib.exp(x), dims)
     return x - lib.log(total) if takes_log else lib.exp(x) / total
 
