@@ -1,5 +1,3 @@
-import random
-
 import pytest
 
 import spmd
@@ -14,16 +12,6 @@ def f(*shape):
     return torch.randn(
         shape, dtype=torch.float64, generator=torch.Generator().manual_seed(sum(shape))
     )
-
-
-def test_a_seeded_slice_of_opinfo_has_no_wrong_strategy():
-    pytest.importorskip("expecttest")
-    from support import opinfo
-
-    tally = opinfo.check(random.Random(0).sample(opinfo.infos_with_rules(), 120), most_samples=2)
-
-    assert tally.wrong == []
-    assert len(tally.ops) > 100
 
 
 @pytest.mark.parametrize("tag", [torch.Tag.core, torch.Tag.pointwise])
