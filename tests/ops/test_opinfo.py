@@ -14,6 +14,15 @@ from support import opinfo  # noqa: E402
 from support.variants import VARIANTS  # noqa: E402
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On tensors this small, more threads only spin."""
+    count = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(count)
+
+
 def entries(*names):
     return [info for info in opinfo.infos_with_rules() if info.name in names]
 
