@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from spmd._core import ShardingError
-from spmd.torch._capture.python_state import is_same, is_setting
+from spmd.torch._capture.holders import is_same, is_setting
 from spmd.torch._faults import Fault, calling_line
 
 

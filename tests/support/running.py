@@ -344,6 +344,26 @@ def settings_changed_after_capture_are_honoured_or_refused(_):
         spmd.torch.parallelize(module, plan, devices)
 
 
+class Distilled(Mlp):
+    def __init__(self):
+        super().__init__()
+        self.teachers = [nn.Linear(8, 8).requires_grad_(False)]  # A list hides it from PyTorch.
+
+    def forward(self, x):
+        return super().forward(x) + self.teachers[0](x).mean()
+
+
+@check()
+def a_constant_that_is_written_after_capture_is_refused(_):
+    module = Distilled()
+    model = shard(module, DATA)
+
+    module.teachers[0].weight.mul_(0.9)
+
+    with pytest.raises(spmd.ShardingError, match=r"running\.py:\d+: .* has changed since capture"):
+        model(**rows())
+
+
 @check()
 def the_original_weights_can_be_freed(_):
     module = Mlp()

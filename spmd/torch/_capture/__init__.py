@@ -5,7 +5,7 @@ traced.py        calls the module inside torch.export, under these watchers:
   functions.py     hand-written backwards and reentrant checkpoints
       inner_autograd.py  what autograd runs inside such a backward
   guards.py        hooks, `.data` and randomness
-  side_effects.py  Python state, which python_state.py finds
+  side_effects.py  Python state, which python_state.py finds and holders.py reads
 aliases.py       keeps values shared, and gradients apart, across `detach`
 export.py        has PyTorch turn the ops into pure ones
 importer.py      adds those to the graph

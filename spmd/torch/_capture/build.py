@@ -17,9 +17,10 @@ from spmd._tree import leaves, signature_of
 from spmd.torch import _example
 from spmd.torch._capture.export import export_call
 from spmd.torch._capture.guards import hook_faults
+from spmd.torch._capture.holders import is_plain
 from spmd.torch._capture.importer import Importer
 from spmd.torch._capture.origin import CallMode, Origin
-from spmd.torch._capture.python_state import PythonState, is_plain
+from spmd.torch._capture.python_state import PythonState
 from spmd.torch._exported import as_module
 from spmd.torch._faults import Fault, calling_line, defining_line
 from spmd.torch._module import (
@@ -133,6 +134,8 @@ def build_graph(module: torch.nn.Module, args: Any, kwargs: Any, has_grad: bool 
     ids += [graph._sources["input"][name].id for name in inputs]
     ids += [output.id for output in outputs]
     trains = [*findings.trains["parameter"].values(), *findings.trains["input"].values()]
+    names = graph._core.value_names()
+    constants = {names[value]: tensor for value, tensor in graph._constants.items()}
     device_type = next((t.device.type for t in tensors), "cpu")
     origin = graph._origin = Origin(
         module=weakref.ref(module),
@@ -141,7 +144,7 @@ def build_graph(module: torch.nn.Module, args: Any, kwargs: Any, has_grad: bool 
         signature=signature,
         example=map_tensors(lambda tensor: _example.like(tensor, "meta"), (args, kwargs)),
         settings=settings,
-        python_settings=python_state.settings(findings.changed_holders),
+        python_settings=python_state.settings(constants, findings.changed_holders),
         mode=CallMode.current(device_type)._replace(records_gradients=has_grad),
         asks_grad_mode=findings.asks_grad_mode,
         uses_autocast=findings.uses_autocast,

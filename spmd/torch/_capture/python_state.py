@@ -7,7 +7,6 @@ import collections
 import dataclasses
 import dis
 import functools
-import hashlib
 import inspect
 import io
 import itertools
@@ -21,143 +20,28 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from spmd.torch._capture.holders import (
+    GENERATORS,
+    PLAIN,
+    Holder,
+    attributes_of,
+    is_plain,
+    is_setting,
+)
 from spmd.torch._faults import Fault, calling_line, format_line, is_installed, is_model_code
 
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, np.generic)
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _SHARED_GENERATORS = (random._inst, np.random.mtrand._rand)
+_BUILT_IN = frozenset(sys.builtin_module_names) - {"__main__"}
 _MOST_ITEMS_FOLLOWED = 1000  # A larger container is data, such as a vocabulary.
 _MOST_ARRAY_BYTES = 1 << 16
-_MISSING = object()
-
-
-def is_plain(value: Any) -> bool:
-    return isinstance(value, _PLAIN) or (isinstance(value, tuple) and all(map(is_plain, value)))
-
-
-def is_same(a: Any, b: Any) -> bool:
-    return a is b or (type(a) is type(b) and is_plain(a) and is_plain(b) and a == b)
-
-
-def is_setting(name: str, value: Any) -> bool:
-    """Whether a module's attribute is one such as a dropout rate."""
-    return is_plain(value) and name != "training" and not name.startswith("_")
-
-
-def _generator_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
-def _set_generator_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    else:
-        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
-
-
-@dataclasses.dataclass(eq=False)
-class Holder:
-    """Something mutable, such as a list or an object, seen as a mapping from keys to values."""
-
-    target: Any
-    path: str  # As the model's code would spell it.
-    name: str  # The last name in that path.
-    is_in_module: bool  # It is reached through the module's attributes.
-    is_library: bool  # It belongs to an installed package, whose code may change it at any time.
-    keys: frozenset[Any] | None = None  # If given, only these matter.
-
-    def __post_init__(self) -> None:
-        self.contents = self.read()
-        if isinstance(self.target, _GENERATORS):
-            self._state = _generator_state(self.target)
-        elif isinstance(self.target, np.ndarray):
-            self._state = self.target.copy()
-
-    def read(self) -> dict[Any, Any]:
-        target = self.target
-        if isinstance(target, _GENERATORS):
-            return {None: repr(_generator_state(target))}
-        if isinstance(target, np.ndarray):
-            return {None: hashlib.sha256(target.tobytes()).digest()}
-        if isinstance(target, torch.Tensor):
-            return {None: 0 if target.is_inference() else target._version}
-        if isinstance(target, functools._lru_cache_wrapper):
-            return {None: target.cache_info().misses}
-        if isinstance(target, types.CellType):
-            return {None: target.cell_contents} if target != types.CellType() else {}
-        if isinstance(target, list | collections.deque):
-            return dict(enumerate(target))
-        if isinstance(target, set):
-            return dict.fromkeys(target)
-        # A subclass of dict may make its values on demand.
-        items = dict.items(target) if isinstance(target, dict) else _attributes(target).items()
-        return {key: value for key, value in items if self.keys is None or key in self.keys}
-
-    def changed_keys(self) -> list[Any]:
-        before, now = self.contents, self.read()
-        keys = {**before, **now}
-        return [k for k in keys if not is_same(before.get(k, _MISSING), now.get(k, _MISSING))]
-
-    def restore(self) -> None:
-        target, contents = self.target, self.contents
-        changed = self.changed_keys()
-        if not changed or isinstance(target, torch.Tensor):
-            return
-        if isinstance(target, _GENERATORS):
-            _set_generator_state(target, self._state)
-        elif isinstance(target, np.ndarray):
-            target[...] = self._state
-        elif isinstance(target, functools._lru_cache_wrapper):  # It may hold fake tensors now.
-            target.cache_clear()
-        elif isinstance(target, types.CellType):
-            target.cell_contents = contents.get(None)
-        elif isinstance(target, list | collections.deque | set):
-            target.clear()
-            (target.update if isinstance(target, set) else target.extend)(
-                contents if isinstance(target, set) else contents.values()
-            )
-        else:
-            for key in changed:
-                _put(target, key, contents.get(key, _MISSING))
-
-    def describe(self, key: Any) -> tuple[str, str]:
-        """The path of an entry, and the last name in it."""
-        if key is None or isinstance(self.target, list | collections.deque | set):
-            return self.path, self.name
-        if not self.path:  # A module's globals.
-            return key, key
-        if isinstance(self.target, dict):
-            return f"{self.path}[{key!r}]", self.name
-        return f"{self.path}.{key}", key
-
-
-def _attributes(target: Any) -> Mapping[str, Any]:
-    if hasattr(target, "__dict__"):
-        attributes: Mapping[str, Any] = vars(target)
-        return attributes
-    slots = (name for owner in type(target).__mro__ for name in getattr(owner, "__slots__", ()))
-    return {name: getattr(target, name) for name in slots if hasattr(target, name)}
-
-
-def _put(target: Any, key: Any, value: Any) -> None:
-    entries = target if isinstance(target, dict) else getattr(target, "__dict__", None)
-    if not isinstance(entries, dict):  # A class, or an object with slots.
-        delattr(target, key) if value is _MISSING else setattr(target, key, value)
-    elif value is _MISSING:
-        del entries[key]
-    else:
-        entries[key] = value
 
 
 def _file_of(definition: Any) -> str:
     return getattr(sys.modules.get(definition.__module__), "__file__", None) or ""
 
 
-def _is_model_class(kind: type) -> bool:
-    path = _file_of(kind)
-    return is_model_code(path) if path else kind.__module__ not in ("builtins", "itertools")
+def _package_of(module_name: str | None) -> str:
+    return (module_name or "").partition(".")[0]
 
 
 def _nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -235,6 +119,8 @@ class PythonState:
         self._work: collections.deque[tuple[Any, _Place]] = collections.deque()
 
         modules = dict(module.named_modules())
+        kinds = {owner for child in modules.values() for owner in type(child).__mro__}
+        self._packages = {_package_of(kind.__module__) for kind in kinds}
         self._seen |= {
             id(x): x for x in (*modules.values(), *module.parameters(), *module.buffers())
         }
@@ -280,6 +166,14 @@ class PythonState:
     def line_of(self, name: str) -> str | None:
         return _line_of(name, self._codes)
 
+    def _is_followed(self, path: str, module_name: str | None) -> bool:
+        """Of installed packages, only those that define the model's layers are."""
+        is_foreign = is_installed(path) and _package_of(module_name) not in self._packages
+        return is_model_code(path) and not is_foreign and module_name not in _BUILT_IN
+
+    def _is_followed_class(self, kind: type) -> bool:
+        return self._is_followed(_file_of(kind), kind.__module__)
+
     def _add_module(self, module: torch.nn.Module, place: _Place) -> None:
         self.holders.append(Holder(module, *place))
         for key, value in vars(module).items():
@@ -289,13 +183,13 @@ class PythonState:
 
     def _add_class(self, kind: type, place: _Place) -> None:
         for owner in kind.__mro__:
-            if id(owner) not in self._seen and _is_model_class(owner):
+            if id(owner) not in self._seen and self._is_followed_class(owner):
                 self._seen[id(owner)] = owner
                 outside = _Place(owner.__name__, place.name, False, is_installed(_file_of(owner)))
                 self._namespaces.append((owner, outside, set()))
 
     def _visit(self, value: Any, place: _Place) -> None:
-        if isinstance(value, _PLAIN):
+        if isinstance(value, PLAIN):
             return
         if isinstance(value, type):
             return self._add_class(value, place)
@@ -316,7 +210,7 @@ class PythonState:
             self._work += [(part, place) for part in (value.func, value.args, value.keywords)]
         elif isinstance(value, random.SystemRandom):
             pass
-        elif isinstance(value, _GENERATORS):  # Others may draw from it between calls.
+        elif isinstance(value, GENERATORS):  # Others may draw from it between calls.
             self.holders.append(Holder(value, *place._replace(is_library=True)))
         elif isinstance(value, torch.Tensor):
             self.holders.append(Holder(value, *place))
@@ -325,12 +219,12 @@ class PythonState:
         elif isinstance(value, dict | list | tuple | set | collections.deque):
             self._add_container(value, place)
         elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
-            self._iterators.append(place)
+            self._iterators += [] if place.is_library else [place]
         elif isinstance(value, types.ModuleType):
             path = getattr(value, "__file__", None)
             if path and is_model_code(path) and not is_installed(path):
                 self._namespaces.append((value, place, set()))
-        elif _is_model_class(type(value)) or type(value).__name__.endswith("Namespace"):
+        elif self._is_followed_class(type(value)) or type(value).__name__.endswith("Namespace"):
             is_library = place.is_library or is_installed(_file_of(type(value)))
             self._namespaces.append((value, place._replace(is_library=is_library), set()))
             self._add_class(type(value), place)
@@ -346,15 +240,16 @@ class PythonState:
 
     def _add_function(self, function: types.FunctionType) -> None:
         code = function.__code__
-        is_library = is_installed(code.co_filename) or not is_model_code(code.co_filename)
+        is_followed = self._is_followed(code.co_filename, function.__globals__.get("__name__"))
+        is_library = is_installed(code.co_filename) or not is_followed
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             holder = Holder(cell, name, name, False, is_library)
             value, place = holder.contents.get(None), _Place(name, name, False, is_library)
-            if is_model_code(code.co_filename):
+            if is_followed:
                 self.holders.append(holder)
-            if is_model_code(code.co_filename) or isinstance(value, types.FunctionType):
-                self._work.append((value, place))  # A decorator of PyTorch's may wrap model code.
-        if not is_model_code(code.co_filename):
+            if is_followed or isinstance(value, types.FunctionType):
+                self._work.append((value, place))  # Any decorator may wrap model code.
+        if not is_followed:
             return
         _, names, _ = self._globals.setdefault(
             id(function.__globals__), (function.__globals__, set(), is_library)
@@ -374,7 +269,7 @@ class PythonState:
 
     def _follow_names(self) -> None:
         for namespace, place, followed in list(self._namespaces):
-            attributes = _attributes(namespace)
+            attributes = attributes_of(namespace)
             for name in sorted((self._names & attributes.keys()) - followed):
                 followed.add(name)
                 self._work.append(
@@ -390,13 +285,18 @@ class PythonState:
             self.holders.append(Holder(entries, "", "", False, is_library, frozenset(used)))
         self.holders += [Holder(entries, *place) for entries, place in self._dicts]
 
-    def settings(self, changed_by_call: Collection[int]) -> list[Setting]:
+    def settings(
+        self, constants: Mapping[str, torch.Tensor], changed_by_call: Collection[int]
+    ) -> list[Setting]:
         """What the training loop could change, in the belief that the next call would see it.
 
         `changed_by_call` has the ids of objects to leave out. The result keeps no module alive.
         """
         found = []
-        for holder in self.holders:
+        unnamed = [
+            Holder(t, n, n, False, False) for n, t in constants.items() if id(t) not in self._seen
+        ]
+        for holder in (*self.holders, *unnamed):
             is_data = len(holder.contents) > _MOST_ITEMS_FOLLOWED
             is_private = holder.is_in_module and "._" in holder.path
             if holder.is_library or is_data or is_private or id(holder.target) in changed_by_call:

@@ -6,16 +6,15 @@ a mask that is cached on first use. So the module is called again, and the two c
 
 from __future__ import annotations
 
-import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch.fx import Node
 
 from spmd.torch._capture.guards import DRAW_WITH_TORCH
-from spmd.torch._capture.python_state import Holder, PythonState, is_plain, is_same
+from spmd.torch._capture.holders import GENERATORS, Holder, is_plain, is_same
+from spmd.torch._capture.python_state import PythonState
 from spmd.torch._capture.tape import Tape, Write
 from spmd.torch._faults import Fault
 
@@ -97,7 +96,7 @@ def side_effect_faults(
 
     def fault(holder: Holder, key: Any, cause: str, remedy: str) -> Fault:
         path, name = holder.describe(key)
-        if isinstance(holder.target, random.Random | np.random.RandomState | np.random.Generator):
+        if isinstance(holder.target, GENERATORS):
             cause, remedy = "this draws a random number in Python", DRAW_WITH_TORCH
         return Fault(before.line_of(name) or fallback_line, cause.format(path), remedy)
 
