@@ -748,6 +748,12 @@ def buffer_written_in_a_checkpoint(self, x):
     return loss(checkpoint(block, self.a(x), use_reentrant=False))
 
 
+@refused("from one call into the next", in_backward=True, hidden=torch.zeros(4, 8))
+def buffer_keeps_its_history(self, x):
+    self.hidden = self.a(x + self.hidden).tanh()  # here
+    return loss(self.hidden)
+
+
 class Branching(Function):
     @staticmethod
     def forward(ctx, x):

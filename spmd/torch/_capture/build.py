@@ -21,6 +21,7 @@ from spmd.torch._capture.holders import is_plain
 from spmd.torch._capture.importer import Importer
 from spmd.torch._capture.origin import CallMode, Origin
 from spmd.torch._capture.python_state import PythonState
+from spmd.torch._capture.traced import Findings
 from spmd.torch._exported import as_module
 from spmd.torch._faults import Fault, calling_line, defining_line
 from spmd.torch._module import (
@@ -89,10 +90,10 @@ def _output_names(result: Any) -> list[str]:
     return [known.get(id(leaf), path) for path, leaf in found if isinstance(leaf, torch.Tensor)]
 
 
-def _lost_gradients(graph: Graph, origin: Origin, line: str) -> Iterator[Fault]:
-    """Checks that each gradient which autograd gave has a way through the graph."""
-    names = graph._core.value_names()
-    for output, reached in origin.reached.items():
+def _gradient_faults(graph: Graph, findings: Findings, line: str) -> Iterator[Fault]:
+    """Checks the ways that gradients can take through the graph against autograd's own."""
+    names, parameters = graph._core.value_names(), graph._sources["parameter"]
+    for output, reached in graph._origin.reached.items():
         behind = {output}
         for entry in reversed(graph._entries if reached else ()):
             if not behind.isdisjoint(entry.outputs) and not entry.op.startswith("aten.detach"):
@@ -102,9 +103,13 @@ def _lost_gradients(graph: Graph, origin: Origin, line: str) -> Iterator[Fault]:
                 line,
                 f'autograd passes a gradient from "{names[output]}" to "{names[source]}", and '
                 "capture could not follow it",
-                "Write the code between them without in-place ops",
+                "Write the code between them with plain tensor ops",
                 is_in_backward=True,
             )
+        for name, written_at in findings.buffers_with_history.items():
+            if parameters[name].id in behind:
+                cause = f'the buffer "{name}" carries a gradient from one call into the next'
+                yield Fault(written_at, cause, "Store a detached tensor", is_in_backward=True)
 
 
 def build_graph(module: torch.nn.Module, args: Any, kwargs: Any, has_grad: bool = True) -> Graph:
@@ -148,7 +153,7 @@ def build_graph(module: torch.nn.Module, args: Any, kwargs: Any, has_grad: bool 
         mode=CallMode.current(device_type)._replace(records_gradients=has_grad),
         asks_grad_mode=findings.asks_grad_mode,
         uses_autocast=findings.uses_autocast,
-        faults=list(dict.fromkeys(findings.faults)),
+        faults=[],
         result=result,
         outputs=outputs,
         updates=updates,
@@ -166,7 +171,8 @@ def build_graph(module: torch.nn.Module, args: Any, kwargs: Any, has_grad: bool 
             if flag != tensor.requires_grad
         },
     )
-    origin.faults += _lost_gradients(graph, origin, defining_line(module.forward))
+    faults = [*findings.faults, *_gradient_faults(graph, findings, defining_line(module.forward))]
+    origin.faults += dict.fromkeys(faults)
     return graph
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,6 +36,7 @@ class Findings:
     saved: set[int] = field(default_factory=set)  # Positions among the sources, then the outputs.
     copied: set[int] = field(default_factory=set)  # Positions among the outputs.
     tracked_writes: set[str] = field(default_factory=set)  # Inputs written with a gradient.
+    buffers_with_history: dict[str, str] = field(default_factory=dict)  # With the line.
     written_lines: dict[int, str] = field(default_factory=dict)  # By a source's position.
     changed_holders: set[int] = field(default_factory=set)  # By the id of the object.
     changed_paths: tuple[str, ...] = ()
@@ -62,17 +64,11 @@ class TracedCall(torch.nn.Module):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         self.add_module(ROOT, module)
-        # Export restores this module's attributes afterwards, and would copy plain containers.
-        self._parts: Callable[[], tuple[Any, Any, Any, bool, Findings]] = lambda: (
-            module,
-            args,
-            kwargs,
-            has_grad,
-            findings,
-        )
+        # Not plain attributes: export would walk those, and replace them with copies.
+        self._start = functools.partial(_Run, module, args, kwargs, has_grad, findings)
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return _Run(*self._parts(), inputs).outputs()
+        return self._start(inputs).outputs()
 
 
 class _Run:
@@ -92,10 +88,8 @@ class _Run:
         self._sources = [*self._state.items(), *self._inputs.items()]
         self._tape = Tape(self._sources, has_grad)
         self._tape.faults = findings.faults
-        self._guards, self._functions = (
-            Guards(self._tape),
-            Functions(self._tape, set(findings.unused_results)),
-        )
+        self._guards = Guards(self._tape)
+        self._functions = Functions(self._tape, set(findings.unused_results))
         self._line = defining_line(module.forward)
         # Autograd lets a call write to an argument that takes a gradient, unless that is a leaf.
         self._non_leaves = [name for name, tensor in given.items() if not tensor.is_leaf]
@@ -176,6 +170,9 @@ class _Run:
             elif (old.shape, old.dtype) != (new.shape, new.dtype):
                 cause = f'the call gives the buffer "{name}" another shape or dtype'
             else:
+                if new.requires_grad:
+                    line = self._snapshot(self._example).line_of(key) or self._line
+                    self._findings.buffers_with_history[name] = line
                 writes.append((old, new.detach().clone()))
                 buffers[key] = old
                 continue
@@ -231,6 +228,8 @@ class _Run:
             findings.written_lines.setdefault(position, write.line)
             if write.brings_gradient and position >= len(self._state):
                 findings.tracked_writes.add(name)
+            elif write.brings_gradient and not passed[position][1].is_leaf:
+                findings.buffers_with_history[name] = write.line
             if write.is_in_checkpoint:
                 cause = f'PyTorch repeats this write to "{name}", as it is inside a checkpoint'
                 remedy = "Remove the checkpoint: spmd.optimize recomputes where memory is short"
