@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import zlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -46,7 +47,8 @@ class Channel:
     def __init__(self, processes: Sequence[int], store: Any = None) -> None:
         self.processes, self._own = list(processes), dist.get_rank()
         _CHANNELS[tuple(processes)] += 1
-        self._prefix = f"spmd/{_hashed(processes):x}/{_CHANNELS[tuple(processes)]}"
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)  # The store may outlive a job.
+        self._prefix = f"spmd/{attempt}/{_hashed(processes):x}/{_CHANNELS[tuple(processes)]}"
         self._store = store or dist.distributed_c10d._get_default_store()
         self._round = 0
         self._claims: Mapping[str, Claim] = {}

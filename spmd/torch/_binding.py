@@ -83,6 +83,8 @@ def bind(module: torch.nn.Module, plan: Plan, device_mesh: Any, channel: Channel
         plan = _check(module, plan, device_mesh)
     except ShardingError as error:
         problem = str(error)
+    except Exception as error:  # The other ranks are waiting to hear from this one.
+        problem = f"{type(error).__name__}: {error}"
     channel.post({"plan": Claim(0 if problem else _fingerprint(plan), channel.processes)})
     if differing := channel.disagreements():
         elsewhere = _first_problem(channel.gather(problem))

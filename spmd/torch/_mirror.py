@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
 
 from spmd._core import ShardingError
-from spmd.torch._capture.holders import is_same, is_setting
+from spmd.torch._capture.holders import is_same
+from spmd.torch._capture.python_state import PythonState
 from spmd.torch._faults import Fault, calling_line
 
 
@@ -19,17 +20,23 @@ class Mirror(torch.nn.Module):  # type: ignore[misc]
     _fixed_settings: Mapping[str, Any] = types.MappingProxyType({})
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._fixed_settings and not is_same(value, self._fixed_settings[name]):
-            cause = f'"{name}" was {self._fixed_settings[name]!r} at capture, which fixed its value'
-            remedy = "Keep it in a buffer, or pass it to the module as a tensor"
+        fixed = {**self._fixed_settings, **vars(self).get("_modules", {})}
+        if name in fixed and not is_same(value, fixed[name]):
+            cause = f'"{name}" is set here, but capture has fixed its value'
+            remedy = "Keep it in a buffer, pass it to the module as a tensor, or capture again"
             raise ShardingError(f"parallelize: {Fault(calling_line(), cause, remedy)}")
         super().__setattr__(name, value)
 
 
 def mirror(
-    module: torch.nn.Module, root: Mirror, convert: Callable[[str, torch.Tensor], Any]
+    module: torch.nn.Module,
+    root: Mirror,
+    convert: Callable[[str, torch.Tensor], Any],
+    sent: Collection[str],
 ) -> None:
-    """Each tensor becomes `convert(name, tensor)`, and tied ones stay tied."""
+    """Each tensor becomes `convert(name, tensor)`, and tied ones stay tied. `sent` names those
+    whose values will come from another rank."""
+    python_state = PythonState(module, {})
     converted: dict[int, Any] = {}
     for path, source in module.named_modules(remove_duplicate=False):
         holder = root
@@ -38,17 +45,17 @@ def mirror(
             holder = Mirror()
             root.get_submodule(parent).add_module(name, holder)
         holder.training = source.training
-        holder._fixed_settings = {
-            name: value for name, value in vars(source).items() if is_setting(name, value)
-        }
+        settings = python_state.attributes_read(source)
+        holder._fixed_settings = {k: v for k, v in settings.items() if k not in vars(holder)}
         for name, tensor in (*source._parameters.items(), *source._buffers.items()):
             if tensor is None:
                 continue
             is_saved = name not in source._non_persistent_buffers_set
             if id(tensor) not in converted:
-                is_lost = tensor.is_meta and not is_saved
+                full_name = f"{path}.{name}" if path else name
+                is_lost = tensor.is_meta and not is_saved and full_name not in sent
                 values = _recomputed(module, path, name) if is_lost else tensor
-                converted[id(tensor)] = convert(f"{path}.{name}" if path else name, values)
+                converted[id(tensor)] = convert(full_name, values)
             if name in source._parameters:
                 holder.register_parameter(name, converted[id(tensor)])
             else:

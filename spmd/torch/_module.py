@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import inspect
+import re
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
@@ -54,9 +55,14 @@ def map_leaves(visit: Visit, tree: Any, path: str, depth: int = 0) -> Any:
         return visit(path, tree)
     if type(tree) in (list, tuple):
         return type(tree)(child(index, value) for index, value in enumerate(tree))
-    items, structure = pytree.tree_flatten_with_path(tree, is_leaf=lambda node: node is not tree)
+    values, structure = pytree.tree_flatten(tree, is_leaf=lambda node: node is not tree)
     if not structure.is_leaf():
-        children = [child(_key_of(keys[-1]), value) for keys, value in items]
+        try:
+            items, _ = pytree.tree_flatten_with_path(tree, is_leaf=lambda node: node is not tree)
+            keys = [_key_of(steps[-1]) for steps, _ in items]
+        except ValueError:  # The class was registered without its keys.
+            keys = list(tree if isinstance(tree, Mapping) else range(len(values)))
+        children = [child(key, value) for key, value in zip(keys, values, strict=True)]
         return pytree.tree_unflatten(children, structure)
     if isinstance(tree, MutableMapping):
         mapped = copy.copy(tree)
@@ -101,6 +107,10 @@ def split_arguments(
     return tensors, settings
 
 
+def _argument_of(path: str) -> str:
+    return re.split(r"[.\[]", path)[0]
+
+
 def match_tensors(
     caller: str, kind: str, planned: Mapping[str, Value], given: Mapping[str, Any]
 ) -> dict[int, Any]:
@@ -108,6 +118,11 @@ def match_tensors(
     for name in sorted(planned.keys() ^ given.keys()):
         problem = "is missing" if name in planned else "is not in the plan"
         raise ShardingError(f'{caller}: the {kind} "{name}" {problem}.')
+    if kind == "input" and sorted(planned, key=_argument_of) != sorted(given, key=_argument_of):
+        raise ShardingError(
+            f"{caller}: the inputs come in the order {list(given)}, but the module was captured "
+            f"with {list(planned)}, and may depend on that. Give each dict its keys in that order."
+        )
     tensors: dict[int, Any] = {}
     for name, value in planned.items():
         spec = spec_of_tensor(given[name])

@@ -35,7 +35,7 @@ class ParallelModule(Mirror):
         super().__init__()
         graph = plan.graph
         self._plan, self._groups, self._replicas = plan, groups, Replicas(channel, groups)
-        self._skeleton = Skeleton(module, graph._origin.example)
+        self._skeleton = Skeleton(module, graph._origin)
         parameters = graph._sources["parameter"]
         by_value = {v.id: Storage(n, plan._core.spec(v.id), groups) for n, v in parameters.items()}
         self._storages = {name: by_value[value.id] for name, value in parameters.items()}
@@ -43,7 +43,8 @@ class ParallelModule(Mirror):
         constants = {names[value]: tensor for value, tensor in graph._constants.items()}
         self._replicas.compare_whole(state_of(module) | constants)
         self._steps = [self._prepare(plan)]  # One for each mode that it has been called in.
-        mirror(module, self, self._distribute)
+        self._modes: list[bool] = []
+        mirror(module, self, self._distribute, self._replicas.differing)
         self._modes = modes_of(self)
         self._register_state_dict_hook(ParallelModule._before_saving)
         self.register_load_state_dict_pre_hook(ParallelModule._before_loading)
@@ -129,6 +130,13 @@ def _check_gradients(step: Step, tensors: Mapping[int, torch.Tensor], trains: bo
             name = step.graph._core.value_names()[value]
             raise ShardingError(
                 f'parallelize: "{name}" requires a gradient, but did not at capture.'
+            )
+        line = step.origin.reentrant_line
+        if line and not tensor.requires_grad and value in step.graph._trainable:
+            name = step.graph._core.value_names()[value]
+            cause = f'"{name}" was frozen after capture, and a reentrant checkpoint depends on that'
+            refuse(
+                [Fault(line, cause, "Freeze it before capture, or pass use_reentrant=False")], True
             )
 
 

@@ -18,18 +18,26 @@ from spmd.torch._wrapper import local_of
 
 _THOROUGH_CALLS = 4  # Later ones compare a sample of each large input.
 _SAMPLE = 1 << 14
+_CALLS_BETWEEN_WEIGHTS = 100
+_TRAINED = "the trained weight"
 
 
 class Replicas:
-    """Inputs are compared in every call. Weights are compared in the first, and after each load:
-    from then on only rounding can part them, as some GPU kernels add up in no fixed order."""
+    """Inputs are compared in every call, and weights in the first and after each load.
+
+    Trained weights are compared now and then, and only for a warning: a kernel that adds in no
+    fixed order parts them in their last bits, which does no harm. On a GPU that is the rule.
+    """
 
     def __init__(self, channel: Channel, groups: Groups) -> None:
         self._channel, self._groups = channel, groups
         self._calls = 0
         self._has_new_weights = True
+        self._watches_training = (
+            groups.device.type == "cpu" or torch.are_deterministic_algorithms_enabled()
+        )
         self._loaded: dict[str, Claim] = {}
-        self._differing: set[str] = set()
+        self.differing: set[str] = set()
 
     def compare_whole(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """Finds which of the module's tensors `joined` must take from the first rank."""
@@ -39,17 +47,17 @@ class Replicas:
             if id(tensor) not in digests:
                 digests[id(tensor)] = -1 if tensor.is_meta else digest(tensor)
         self._channel.post({name: Claim(digests[id(t)], everyone) for name, t in tensors.items()})
-        self._differing = set(self._channel.disagreements())
-        if not self._differing:
+        self.differing = set(self._channel.disagreements())
+        if not self.differing:
             return
-        ghosts = self._channel.gather([n for n in self._differing if tensors[n].is_meta])
+        ghosts = self._channel.gather([n for n in self.differing if tensors[n].is_meta])
         if ghosts[everyone[0]]:
             raise ShardingError(
                 f'parallelize: "{min(ghosts[everyone[0]])}" is on the meta device on rank '
                 f"{everyone[0]}, but not on all ranks. Give that rank the weights, or none."
             )
         # Weights that only the first rank has loaded are meant to be sent.
-        if unmeant := self._differing.difference(*ghosts.values()):
+        if unmeant := self.differing.difference(*ghosts.values()):
             warnings.warn(
                 f'parallelize: the ranks hold different values for "{min(unmeant)}" and '
                 f"{len(unmeant) - 1} more tensors, so all take those of rank {everyone[0]}. "
@@ -59,7 +67,7 @@ class Replicas:
 
     def joined(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """A whole tensor that is the same on all ranks."""
-        if name not in self._differing:
+        if name not in self.differing:
             return tensor
         shared = torch.empty(tensor.shape, dtype=tensor.dtype, device=self._groups.device)
         if not tensor.is_meta:
@@ -78,6 +86,9 @@ class Replicas:
         claims = {f'the input "{n}"': self._claim(t, most) for n, t in inputs.items()}
         if self._has_new_weights:
             claims |= {f'the weight "{n}"': self._claim(t) for n, t in state.items()} | self._loaded
+        is_due = self._calls <= _THOROUGH_CALLS or self._calls % _CALLS_BETWEEN_WEIGHTS == 0
+        if is_due and self._watches_training and not self._has_new_weights:
+            claims |= {f'{_TRAINED} "{n}"': self._claim(t, _SAMPLE) for n, t in state.items()}
         self._channel.post(claims)
 
     def draw_seed(self) -> int:
@@ -86,14 +97,21 @@ class Replicas:
 
     def finish_call(self) -> None:
         """By now the other ranks have long started theirs, so this seldom waits."""
-        for what, (first, second) in sorted(self._channel.disagreements().items())[:1]:
+        differences = self._channel.disagreements()
+        for what in sorted(differences, key=lambda what: (what.startswith(_TRAINED), what)):
+            first, second = differences[what]
+            cause = f"{what} differs between ranks {first} and {second}, which must hold the same"
+            if what.startswith(_TRAINED):
+                self._watches_training = False
+                remedy = "Unless that is rounding, give every rank the same optimizer and edits"
+                warnings.warn(f"parallelize: {Fault(calling_line(), cause, remedy)}", stacklevel=2)
+                break
             remedy = (
                 "Give every rank the whole batch, or pass each rank's own part as a DTensor, as in "
                 "DTensor.from_local(part, device_mesh, [Shard(0)])"
                 if what.startswith("the input")
                 else "Load the same weights on every rank"
             )
-            cause = f"{what} differs between ranks {first} and {second}, which must hold the same"
             raise ShardingError(f"parallelize: {Fault(calling_line(), cause, remedy)}")
         self._has_new_weights, self._loaded = False, {}
 

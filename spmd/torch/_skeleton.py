@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,17 +14,26 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from spmd._graph import Graph
 from spmd.torch import _example
 from spmd.torch._capture.build import build_graph
-from spmd.torch._capture.origin import CallMode
+from spmd.torch._capture.origin import CallMode, Origin
+from spmd.torch._capture.tape import storage_of
 from spmd.torch._faults import Fault, defining_line
 from spmd.torch._module import map_tensors, state_of
 
+Convert = Callable[[torch.Tensor], torch.Tensor]
 
-def _with_tensors(module: torch.nn.Module, device: torch.device | str) -> torch.nn.Module:
-    """A copy with empty tensors, which shares all else that it can. Not every module can be
+
+def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    return _example.like(tensor, "meta")
+
+
+def _with_tensors(
+    module: torch.nn.Module, of_state: Convert, of_constant: Convert = lambda tensor: tensor
+) -> torch.nn.Module:
+    """A copy with other tensors, which shares all else that it can. Not every module can be
     deep-copied."""
     copies: dict[int, Any] = {id(child): object.__new__(type(child)) for child in module.modules()}
     for tensor in state_of(module).values():
-        empty = _example.like(tensor, device)
+        empty = of_state(tensor)
         is_parameter = isinstance(tensor, torch.nn.Parameter)
         copies[id(tensor)] = (
             torch.nn.Parameter(empty, tensor.requires_grad) if is_parameter else empty
@@ -33,6 +43,8 @@ def _with_tensors(module: torch.nn.Module, device: torch.device | str) -> torch.
         kind: Callable[..., Any] = type(value)
         if id(value) in copies:
             return copies[id(value)]
+        if isinstance(value, torch.Tensor):
+            return of_constant(value)
         if kind in (dict, collections.OrderedDict):
             return kind((key, copied(item)) for key, item in value.items())
         if kind in (list, tuple, set):
@@ -47,23 +59,44 @@ def _with_tensors(module: torch.nn.Module, device: torch.device | str) -> torch.
 
 
 class Skeleton:
-    def __init__(self, module: torch.nn.Module, example: Any) -> None:
-        self._module, self._example = _with_tensors(module, "meta"), example
-        self._originals = {id(tensor) for tensor in state_of(module).values()}
+    def __init__(self, module: torch.nn.Module, origin: Origin) -> None:
+        self._module, self._origin = _with_tensors(module, _on_meta), origin
+        self._originals = [weakref.ref(tensor) for tensor in state_of(module).values()]
 
     def capture(self, mode: CallMode, device: torch.device) -> Graph:
         """The caller is in that mode."""
-        with FakeTensorMode(allow_non_fake_inputs=True), torch.inference_mode(False):
-            module = _with_tensors(self._module, device)
-            args, kwargs = map_tensors(lambda tensor: _example.like(tensor, device), self._example)
+        origin, original = self._origin, self._origin.module()
+        device_matters = mode.autocast is not None or origin.uses_autocast
+        # The original serves where it can, since a closure reaches its tensors and not a copy's.
+        if (
+            original is not None
+            and origin.describes(original)
+            and (origin.mode.device_type == device.type or not device_matters)
+        ):
+            with torch.inference_mode(False):
+                example = map_tensors(
+                    lambda t: _example.like(t, origin.mode.device_type), origin.example
+                )
+            return build_graph(original, example[0], example[1], mode.records_gradients)
+
+        fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
+
+        def faked(tensor: torch.Tensor) -> torch.Tensor:
+            with fake_mode:
+                return _example.like(tensor, device)
+
+        with torch.inference_mode(False):
+            module = _with_tensors(self._module, faked, lambda constant: constant.to(device))
+            args, kwargs = map_tensors(faked, origin.example)
         graph = build_graph(module, args, kwargs, mode.records_gradients)
-        if not self._originals.isdisjoint(map(id, graph._constants.values())):
+        stale = {storage_of(t) for ref in self._originals if (t := ref()) is not None}
+        if not stale.isdisjoint(map(storage_of, graph._constants.values())):
             graph._origin.faults[:] = [
                 Fault(
                     defining_line(module.forward),
                     "the module reaches its own tensors through a closure, so it cannot be "
                     "captured again for this call's autocast or grad mode",
-                    "Capture it, and call parallelize, in the mode in which you call it",
+                    "Leave the original module as it was at capture, on the mesh's type of device",
                 )
             ]
         return graph

@@ -57,9 +57,10 @@ class Step:
             value: localize(constant(names[value], tensor), core.spec(value), groups)
             for value, tensor in graph._constants.items()
         }
-        # What backward reads, and so must not change before it. Written sources are copied first.
+        # What backward reads, and so must not change before it, unless it reads a copy.
         rereads = self._specs if plan.recomputed else self._program.regathered
-        self.guarded = (self.origin.saved | set(rereads)) - self._updates.keys()
+        self._copied_first = sorted(self._updates.keys() | self.origin.cloned)
+        self.guarded = (self.origin.saved | set(rereads)) - set(self._copied_first)
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
@@ -72,14 +73,17 @@ class Step:
             yield
 
     def __call__(self, tensors: Mapping[int, Any], trains: bool) -> Any:
-        with torch.set_grad_enabled(trains):
+        # A plan with no backward must not pass for a constant in the caller's own graph.
+        inputs = (tensors[value.id] for value in self.graph._sources["input"].values())
+        is_tracked = trains or (torch.is_grad_enabled() and any(t.requires_grad for t in inputs))
+        with torch.set_grad_enabled(is_tracked):
             results = _StepFunction.apply(self, list(tensors), trains, *tensors.values())
         return self.origin.filled(dict(zip(self.outputs, results, strict=False)))
 
     def forward(self, tensors: Mapping[int, Any], trains: bool) -> tuple[Execution, dict[int, Any]]:
         with self._running():
             sources = {value: self._source(value, tensor) for value, tensor in tensors.items()}
-            sources |= {value: sources[value].clone() for value in self._updates}
+            sources |= {value: sources[value].clone() for value in self._copied_first}
             seed = self.replicas.draw_seed() if self._program.is_random else None
             execution = Execution(self._program, sources | self._constants, seed, trains)
             results = dict(zip(self._wanted, execution.forward(self._wanted), strict=True))
@@ -146,10 +150,11 @@ class _StepFunction(torch.autograd.Function):  # type: ignore[misc]
     def forward(ctx: Any, step: Step, ids: list[int], trains: bool, *tensors: Any) -> Any:
         given = dict(zip(ids, tensors, strict=True))
         execution, outputs = step.forward(given, trains)
+        ctx.step = step
         if not trains:
             return tuple(outputs.values())
         ctx.set_materialize_grads(False)
-        ctx.step, ctx.ids, ctx.execution = step, ids, execution
+        ctx.ids, ctx.execution = ids, execution
         ctx.forms = {value: step.form_of(value, t) for value, t in given.items() if t.requires_grad}
         ctx.save_for_backward(
             *(t for value, t in (given | outputs).items() if value in step.guarded)
@@ -164,6 +169,11 @@ class _StepFunction(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
         step = ctx.step
+        if step.loss is None:
+            raise _refusal(
+                "a gradient has reached a plan that is not for training",
+                "Make the plan with training=True, or detach its inputs",
+            )
         given = {
             place: gradient for place, gradient in enumerate(gradients) if gradient is not None
         }

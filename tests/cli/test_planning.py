@@ -197,7 +197,7 @@ def test_a_failed_command_leaves_every_file_as_it_was(
         raise OSError(errno.ENOSPC, "No space left on device")
 
     def unless_page(real):
-        return lambda path, *args: (fail if ".a.html" in path.name else real)(path, *args)
+        return lambda path, *a, **k: (fail if ".a.html" in path.name else real)(path, *a, **k)
 
     with monkeypatch.context() as patch:
         if failing == "the terminal":

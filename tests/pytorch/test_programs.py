@@ -137,3 +137,15 @@ def test_use_cache_is_advised_only_where_it_can_be_passed():
         spmd.torch.capture(model, (ids,))
     with pytest.raises(spmd.ShardingError, match=r"past_key_values.*returns only tensors"):
         spmd.torch.capture(wrapper, (ids,))
+
+
+def test_an_exported_program_takes_its_keywords_in_any_order():
+    module = module_of(lambda self, x, y: self.a(x["p"]) - 2 * x["q"].float() + 3 * y)
+    p, q, y = (torch.randn(4, 8) for _ in range(3))
+    program = torch.export.export(module, (), {"x": {"p": p, "q": q}, "y": y})
+    batch = {"y": y, "x": {"p": p, "q": q}}
+    plan = spmd.propagate(spmd.torch.capture(program, (), batch), MESH, {"y": "[dp, _]"})
+
+    assert_same("the result", spmd.torch.simulate(program, plan, **batch), module(**batch))
+    with pytest.raises(spmd.ShardingError, match="keys in that order"):
+        spmd.torch.simulate(program, plan, {"q": q, "p": p}, y)

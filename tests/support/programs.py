@@ -732,6 +732,13 @@ def data_written_after_use(self, x):
     return loss(hidden)
 
 
+@refused("backward has saved", in_backward=True, scale=torch.ones(8))
+def buffer_written_after_a_checkpoint_read_it(self, x):
+    hidden = checkpoint(lambda h: (h * self.scale).tanh(), self.a(x), use_reentrant=False)
+    self.scale.add_(1)  # here
+    return loss(hidden)
+
+
 @refused("another name for the old values")
 def data_swapped(self, x):
     old = self.a.weight.data
@@ -842,6 +849,19 @@ class Schedule:
 @refused(r"Schedule\.position", schedule=Schedule())
 def counter_in_a_class(self, x):
     return loss(self.a(x)) * self.schedule.advance()
+
+
+@refused(r"changes self\.weights", weights=np.ones(8, np.float32))
+def array_replaced_in_each_call(self, x):
+    self.weights = self.weights / 2  # here
+    return loss(self.a(x) * torch.tensor(self.weights))
+
+
+@refused("rewinds")
+def mask_drawn_twice(self, x):
+    with torch.random.fork_rng():  # here
+        first = F.dropout(x)
+    return loss(self.a(first - F.dropout(x)))
 
 
 @refused("iterator", scales=lambda _: itertools.cycle([1, 2]))

@@ -146,6 +146,15 @@ def weights_that_differ_on_one_rank_are_refused_on_all(how, _):
 
 
 @check()
+def weights_that_part_in_training_give_a_warning(_):
+    model = sharded_mlp(DATA)
+    train(model, torch.optim.SGD(model.parameters(), lr=0.1 + dist.get_rank()), rows(), 1)
+
+    with pytest.warns(UserWarning, match='the trained weight "down.bias" differs between ranks'):
+        model(**rows())
+
+
+@check()
 def a_constant_that_differs_in_python_is_refused(_):
     module = Mlp()
     module.scale = 1.0 + dist.get_rank()
@@ -327,11 +336,12 @@ def settings_changed_after_capture_are_honoured_or_refused(_):
     model = spmd.torch.parallelize(module, plan, devices)
 
     with mock.patch.dict(SCHEDULE, step=1):
+        model.epoch = module.epoch = 1  # The module's code reads none of these.
         model(**rows())
     with mock.patch.dict(SCHEDULE, scale=2.0), pytest.raises(spmd.ShardingError) as refusal:
         model(**rows())
     refusal.match(r"running\.py:\d+: SCHEDULE\['scale'\] has changed")
-    with pytest.raises(spmd.ShardingError, match=r'running\.py:\d+: "p" was 0\.0 at capture'):
+    with pytest.raises(spmd.ShardingError, match=r'running\.py:\d+: "p" is set here'):
         model.drop.p = 0.1
     with mock.patch.object(module, "scale", 2.0), pytest.raises(spmd.ShardingError) as refusal:
         model(**rows())
@@ -398,6 +408,35 @@ def code_that_asks_for_the_grad_mode_gets_the_callers(_):
     for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode, torch.enable_grad):
         with mode():
             assert_same("the loss", model(**rows()), plain(**rows()))
+
+
+@check("kept", "changed")
+def a_closure_over_the_module_never_gives_its_first_weights(original, _):
+    module, plain = Mlp(), Mlp()
+    for each in (module, plain):
+        del each.drop
+        each.drop = lambda hidden, each=each: hidden * each.up.bias
+    model = shard(module, DATA)
+    assert_same_step(model, plain, [rows(), rows()])
+    descend(model, plain)
+
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        if original == "kept":
+            assert_same("the loss", model(**rows()), plain(**rows()), 0.002)
+        else:
+            module.eval()
+            with pytest.raises(spmd.ShardingError, match="through a closure"):
+                model(**rows())
+
+
+@check()
+def a_plan_that_is_not_for_training_does_not_swallow_a_gradient(_):
+    (mesh, devices), (module, graph) = meshes(dp=2, tp=2), captured(0.0, 4)
+    model = spmd.torch.parallelize(module, spmd.propagate(graph, mesh, DATA), devices)
+
+    assert not model(**rows()).requires_grad
+    with pytest.raises(spmd.ShardingError, match="not for training"):
+        model(rows()["x"].requires_grad_()).backward()
 
 
 @check("call", "capture")

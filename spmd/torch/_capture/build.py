@@ -149,7 +149,7 @@ def build_graph(module: torch.nn.Module, args: Any, kwargs: Any, has_grad: bool 
         signature=signature,
         example=map_tensors(lambda tensor: _example.like(tensor, "meta"), (args, kwargs)),
         settings=settings,
-        python_settings=python_state.settings(constants, findings.changed_holders),
+        python_settings=python_state.settings(constants, findings.changed_paths),
         mode=CallMode.current(device_type)._replace(records_gradients=has_grad),
         asks_grad_mode=findings.asks_grad_mode,
         uses_autocast=findings.uses_autocast,
@@ -164,6 +164,8 @@ def build_graph(module: torch.nn.Module, args: Any, kwargs: Any, has_grad: bool 
             for output, positions in zip(outputs, findings.reached, strict=True)
         },
         saved={ids[position] for position in findings.saved},
+        cloned={ids[position] for position in findings.cloned},
+        reentrant_line=findings.reentrant_line,
         copied={outputs[position].id for position in findings.copied},
         toggled={
             value: flag

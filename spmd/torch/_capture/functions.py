@@ -18,7 +18,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from spmd.torch._capture.inner_autograd import InnerAutograd
 from spmd.torch._capture.tape import Saving, Tape, is_grad_switch, storage_of
-from spmd.torch._faults import Fault, defining_line
+from spmd.torch._faults import Fault, calling_line, defining_line
 from spmd.torch._module import map_tensors
 
 IDENTITY = -1  # In place of a backward's number: gradients pass as they are.
@@ -72,6 +72,7 @@ class Functions:
         self._tape, self._unused, self._calls = tape, unused_results, 0
         # Those for which it has asked, each as the edge by which autograd would reach it.
         self.optional_results: dict[tuple[int, int], tuple[Any, int]] = {}
+        self.reentrant_line: str | None = None  # Of a reentrant checkpoint, if there is one.
         self.backwards: list[Backward] = []
 
     @contextlib.contextmanager
@@ -97,6 +98,7 @@ class Functions:
     def _checkpoint(self, run: Any, _: bool, *args: Any) -> Any:
         """A reentrant checkpoint passes gradients only if an argument takes one, and only from the
         tensors that it returns directly."""
+        self.reentrant_line = calling_line()
         records = any(isinstance(arg, torch.Tensor) and arg.requires_grad for arg in args)
         with torch.set_grad_enabled(records and torch.is_grad_enabled()):
             result = run(*args)
@@ -168,9 +170,10 @@ class Functions:
         tied = CUSTOM_BACKWARD(values, [args[i] for i in gradients], [], len(self.backwards) - 1)
         call = tape.node_of(tied[0]).args[0]
         call.update_arg(2, [tape.detached(n, call) if tape.carries(n) else n for n in saved])
-        storages = {storage_of(t) for t in ctx.saved_tensors if t is not None}
-        storages |= {tape.storages.get(node, 0) for node in saved}
-        tape.savings.append(Saving(storages, [tied[0].grad_fn], len(tape.writes)))
+        guarded = {storage_of(t) for t in ctx.saved_tensors if t is not None}
+        read = {tape.storages[node] for node in saved if node in tape.storages}
+        unguarded = read - guarded - set(map(storage_of, ctx.dirty_tensors))
+        tape.savings.append(Saving(guarded | read, [tied[0].grad_fn], len(tape.writes), unguarded))
         return dict(zip(places, tied, strict=True))
 
     def _run_backward(

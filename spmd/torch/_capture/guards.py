@@ -149,6 +149,7 @@ class Guards(TorchFunctionMode):  # type: ignore[misc]
     def watching(self) -> Iterator[None]:
         entropy = "this draws from the system's entropy", DRAW_WITH_TORCH
         seeding = "this seeds PyTorch's generator in each call", "Seed it in the training loop"
+        rewinding = "this rewinds PyTorch's generator", "Draw once, and use the result twice"
         packing = "these hooks on saved tensors would not run", "Remove them", True
         with (
             self._spying(os, "urandom", entropy),
@@ -156,7 +157,8 @@ class Guards(TorchFunctionMode):  # type: ignore[misc]
             self._spying(random, "_urandom", entropy),
             self._spying(random.Random, "seed", entropy, lambda _, a=None, *__, **___: a is None),
             # torch.manual_seed calls this, whichever devices there are.
-            self._spying(torch.cuda, "manual_seed_all", seeding, through_torch=True),
+            self._spying(torch.cuda, "manual_seed_all", seeding, through="torch."),
+            self._spying(torch, "set_rng_state", rewinding, through="torch.random"),
             self._spying(graph.saved_tensors_hooks, "__enter__", packing, _is_users_packing),
             self,
         ):
@@ -168,7 +170,7 @@ class Guards(TorchFunctionMode):  # type: ignore[misc]
         name: str,
         fault: tuple[Any, ...],
         applies: Callable[..., bool] = lambda *_, **__: True,
-        through_torch: bool = False,
+        through: str | None = None,
     ) -> Any:
         """Reports each call that the model makes to a function."""
         function = getattr(owner, name)
@@ -177,7 +179,7 @@ class Guards(TorchFunctionMode):  # type: ignore[misc]
             if (
                 not self._tape.is_in_op
                 and applies(*args, **kwargs)
-                and _is_called_by_model(through_torch)
+                and _is_called_by_model(through)
             ):
                 self._tape.add_fault(*fault)
             return function(*args, **kwargs)
@@ -185,19 +187,20 @@ class Guards(TorchFunctionMode):  # type: ignore[misc]
         return mock.patch.object(owner, name, spy)
 
     def data_faults(self, reached: set[Any]) -> Iterator[Fault]:
-        """Writes through `.data` pass autograd's check on saved tensors, so PyTorch's backward
-        would read the new values. `reached` holds the grad_fns that backward can run."""
+        """Where autograd's check on saved tensors does not see a write, PyTorch's backward reads
+        the new values. `reached` holds the grad_fns that backward can run."""
         tape = self._tape
+        live = [saving for saving in tape.savings if not reached.isdisjoint(saving.grad_fns)]
         for index, write in enumerate(tape.writes):
-            if not self._data_aliases.isdisjoint(tape.lineage(write.target)) and any(
-                saving.writes_before <= index
-                and tape.storages.get(write.target) in saving.storages
-                and not reached.isdisjoint(saving.grad_fns)
-                for saving in tape.savings
+            is_through_data = not self._data_aliases.isdisjoint(tape.lineage(write.target))
+            if not write.is_in_checkpoint and any(
+                tape.storages.get(write.target) in (s.storages if is_through_data else s.unguarded)
+                for s in live
+                if s.writes_before <= index
             ):
                 yield Fault(
                     write.line,
-                    "this writes through .data to a tensor that backward has saved",
+                    "this changes a tensor that backward has saved, unseen by autograd",
                     "Write to it before its use, or let that use read a clone",
                     is_in_backward=True,
                 )
@@ -218,15 +221,19 @@ def _is_users_packing(hooks: Any) -> bool:
     )
 
 
-def _is_called_by_model(through_torch: bool) -> bool:
-    """Not by PyTorch for its own ends, by a library as it loads, or by another thread."""
+def _is_called_by_model(through: str | None) -> bool:
+    """Not by PyTorch for its own ends, by a library as it loads, or by another thread.
+
+    PyTorch's modules whose names begin with `through` pass on the model's own call.
+    """
     has_model_code = False
     for frame in frames():
         module = frame.f_globals.get("__name__", "")
         has_model_code |= is_model_code(frame.f_code.co_filename)
         if module == "spmd.torch._capture.traced":
             return has_model_code
-        is_torchs = module.startswith("torch.") and not (has_model_code or through_torch)
+        passes_on = through is not None and module.startswith(through)
+        is_torchs = module.startswith("torch.") and not (has_model_code or passes_on)
         if is_torchs or frame.f_code.co_name == "_find_and_load":
             break
     return False

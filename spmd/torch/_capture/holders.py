@@ -27,11 +27,6 @@ def is_same(a: Any, b: Any) -> bool:
     return a is b or (type(a) is type(b) and is_plain(a) and is_plain(b) and a == b)
 
 
-def is_setting(name: str, value: Any) -> bool:
-    """Whether a module's attribute is one such as a dropout rate."""
-    return is_plain(value) and name != "training" and not name.startswith("_")
-
-
 def _generator_state(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state

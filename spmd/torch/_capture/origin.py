@@ -66,6 +66,8 @@ class Origin:
     reached: dict[int, set[int]]  # For each output: the sources to which autograd gives gradients.
     saved: set[int]  # The sources and outputs that autograd saves for backward.
     copied: set[int]  # The outputs that are clones, which the graph leaves out.
+    cloned: set[int]  # The sources of which autograd saves a clone, which the graph leaves out.
+    reentrant_line: str | None  # Of a reentrant checkpoint, if there is one.
     toggled: dict[int, bool]  # The sources on which the call sets `requires_grad`.
 
     def describes(self, module: torch.nn.Module) -> bool:

@@ -26,18 +26,25 @@ from spmd.torch._capture.holders import (
     Holder,
     attributes_of,
     is_plain,
-    is_setting,
 )
 from spmd.torch._faults import Fault, calling_line, format_line, is_installed, is_model_code
 
 _SHARED_GENERATORS = (random._inst, np.random.mtrand._rand)
 _BUILT_IN = frozenset(sys.builtin_module_names) - {"__main__"}
+_MODULE_INTERNALS = frozenset(vars(torch.nn.Module()))
 _MOST_ITEMS_FOLLOWED = 1000  # A larger container is data, such as a vocabulary.
 _MOST_ARRAY_BYTES = 1 << 16
 
 
 def _file_of(definition: Any) -> str:
     return getattr(sys.modules.get(definition.__module__), "__file__", None) or ""
+
+
+def _holds_weights(value: Any) -> bool:
+    if type(value) in (dict, list, tuple):
+        return any(map(_holds_weights, value.values() if type(value) is dict else value))
+    owner = value.__self__ if inspect.ismethod(value) else value
+    return isinstance(owner, torch.nn.Module | torch.nn.Parameter)
 
 
 def _package_of(module_name: str | None) -> str:
@@ -79,6 +86,7 @@ class Setting(NamedTuple):
     """State that must stay as it was at capture."""
 
     holder: Holder
+    ignored: Collection[str]  # The paths that the call itself changes.
     codes: Sequence[types.CodeType]
 
     def faults(self) -> Iterator[Fault]:
@@ -88,11 +96,12 @@ class Setting(NamedTuple):
             return
         for key in changed:
             path, name = self.holder.describe(key)
-            yield Fault(
-                _line_of(name, self.codes) or calling_line(),
-                f"{path} has changed since capture, which fixed its value",
-                "Pass it to the module as a tensor, or keep it in a buffer",
-            )
+            if path not in self.ignored:
+                yield Fault(
+                    _line_of(name, self.codes) or calling_line(),
+                    f"{path} has changed since capture, which fixed its value",
+                    "Pass it to the module as a tensor, keep it in a buffer, or capture again",
+                )
 
 
 class _Place(NamedTuple):
@@ -251,6 +260,10 @@ class PythonState:
                 self._work.append((value, place))  # Any decorator may wrap model code.
         if not is_followed:
             return
+        if not is_library:
+            self._namespaces.append(
+                (function, _Place(code.co_name, code.co_name, False, False), set())
+            )
         _, names, _ = self._globals.setdefault(
             id(function.__globals__), (function.__globals__, set(), is_library)
         )
@@ -278,50 +291,58 @@ class PythonState:
 
     def _add_named_holders(self) -> None:
         """Only now is it known which names the code uses."""
-        names = frozenset(self._names)
+        names = frozenset(self._names | self._texts)  # A text may be given to getattr.
         for namespace, place, _ in self._namespaces:
             self.holders.append(Holder(namespace, *place, names))
         for entries, used, is_library in self._globals.values():
             self.holders.append(Holder(entries, "", "", False, is_library, frozenset(used)))
         self.holders += [Holder(entries, *place) for entries, place in self._dicts]
 
+    def attributes_read(self, module: torch.nn.Module) -> dict[str, Any]:
+        """Those that a module's call may read, less any that would keep its weights alive."""
+        # PyTorch's layers' code is not followed, and all of their public attributes are settings.
+        is_stock = not self._is_followed_class(type(module))
+        return {
+            name: value
+            for name, value in vars(module).items()
+            if name not in _MODULE_INTERNALS and not _holds_weights(value)
+            if self._is_named(name) or (is_stock and not name.startswith("_"))
+        }
+
+    def _is_named(self, name: str) -> bool:
+        return name in self._names or name in self._texts
+
     def settings(
-        self, constants: Mapping[str, torch.Tensor], changed_by_call: Collection[int]
+        self, constants: Mapping[str, torch.Tensor], changed_by_call: Collection[str]
     ) -> list[Setting]:
         """What the training loop could change, in the belief that the next call would see it.
 
-        `changed_by_call` has the ids of objects to leave out. The result keeps no module alive.
+        `changed_by_call` has the paths to leave out. The result keeps no module alive.
         """
-        found = []
-        unnamed = [
-            Holder(t, n, n, False, False) for n, t in constants.items() if id(t) not in self._seen
-        ]
-        for holder in (*self.holders, *unnamed):
+        holders = [Holder(tensor, name, name, False, False) for name, tensor in constants.items()]
+        holders = [holder for holder in holders if id(holder.target) not in self._seen]
+        for holder in self.holders:
             is_data = len(holder.contents) > _MOST_ITEMS_FOLLOWED
-            is_private = holder.is_in_module and "._" in holder.path
-            if holder.is_library or is_data or is_private or id(holder.target) in changed_by_call:
-                continue
-            if watched := self._watched(holder):
-                found.append(Setting(watched, self._codes))
-        return found
+            if not (holder.is_library or is_data) and (watched := self._watched(holder)):
+                holders.append(watched)
+        return [Setting(holder, changed_by_call, self._codes) for holder in holders]
 
     def _watched(self, holder: Holder) -> Holder | None:
         target, contents = holder.target, holder.contents
-        if isinstance(target, torch.nn.Module):
-            names = [
-                n for n, value in contents.items() if is_setting(n, value) or torch.is_tensor(value)
-            ]
-            weak = weakref.proxy(target)
+        if isinstance(target, torch.nn.Module) and holder.keys is None:
+            keys = frozenset(self.attributes_read(target))
             return (
-                dataclasses.replace(holder, target=weak, keys=frozenset(names)) if names else None
+                dataclasses.replace(holder, target=weakref.proxy(target), keys=keys)
+                if keys
+                else None
             )
-        if holder.is_in_module and any(
-            isinstance(v, torch.nn.Module | torch.nn.Parameter) for v in contents.values()
-        ):
+        if holder.is_in_module and (not self._is_named(holder.name) or _holds_weights(contents)):
+            return None
+        if holder.is_in_module and holder.name in _MODULE_INTERNALS:
             return None
         if isinstance(target, dict) and holder.keys is None:
             # Code that spells out some of a dict's keys is taken to read no others.
             return dataclasses.replace(
                 holder, keys=frozenset(self._texts & contents.keys()) or None
             )
-        return holder if contents or holder.keys is None else None
+        return holder if contents or holder.is_in_module or holder.keys is None else None

@@ -6,18 +6,22 @@ a mask that is cached on first use. So the module is called again, and the two c
 
 from __future__ import annotations
 
+import types
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.fx import Node
 
 from spmd.torch._capture.guards import DRAW_WITH_TORCH
-from spmd.torch._capture.holders import GENERATORS, Holder, is_plain, is_same
+from spmd.torch._capture.holders import GENERATORS, Holder, attributes_of, is_plain, is_same
 from spmd.torch._capture.python_state import PythonState
 from spmd.torch._capture.tape import Tape, Write
 from spmd.torch._faults import Fault
 
+_MOST_DEPTH = 20
 _KEEP_IN_A_BUFFER = (
     "Keep it in a buffer and update that in place, or change it in the training loop"
 )
@@ -73,15 +77,21 @@ def _tensors_under(value: Any) -> list[torch.Tensor]:
     return [value] if isinstance(value, torch.Tensor) else []
 
 
-def _is_alike(a: Any, b: Any) -> bool:
-    """Whether two calls left the same kind of value. `_Expressions` compares the tensors."""
-    if is_same(a, b) or is_plain(a) or type(a) is not type(b):
+def _is_alike(a: Any, b: Any, depth: int = 0) -> bool:
+    """Whether two calls left equal values. `_Expressions` compares the tensors."""
+    if is_same(a, b) or is_plain(a) or type(a) is not type(b) or depth > _MOST_DEPTH:
         return is_same(a, b)
-    if isinstance(a, dict):
-        return a.keys() == b.keys() and all(_is_alike(a[key], b[key]) for key in a)
+    if isinstance(a, torch.Tensor | types.FunctionType | types.MethodType | weakref.ref):
+        return True
+    if isinstance(a, np.ndarray):
+        return np.array_equal(a, b)
     if isinstance(a, list | tuple):
-        return len(a) == len(b) and all(map(_is_alike, a, b))
-    return True
+        return _is_alike(dict(enumerate(a)), dict(enumerate(b)), depth)
+    if isinstance(a, dict):
+        return a.keys() == b.keys() and all(_is_alike(a[key], b[key], depth + 1) for key in a)
+    if fields := dict(attributes_of(a)):
+        return _is_alike(fields, dict(attributes_of(b)), depth)
+    return bool(a == b)
 
 
 def side_effect_faults(

@@ -35,6 +35,7 @@ class Saving(NamedTuple):
     storages: set[int]
     grad_fns: list[Any]
     writes_before: int  # How many writes had happened by then.
+    unguarded: set[int]  # Those that backward reads with no check that they are unchanged.
 
 
 def storage_of(tensor: torch.Tensor) -> int:
@@ -115,6 +116,7 @@ class Tape:
             node = self.node_of(tensor)
             self.sources.setdefault(node, (name, tensor))
             self._add_tensor(node, tensor, tensor.requires_grad)
+        self._source_storages = set(self.storages.values())
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -124,6 +126,8 @@ class Tape:
             kwargs = kwargs or {}
             if self.is_in_op or op.namespace == "prim":
                 return dispatch(op, kinds, args, kwargs)
+            if op is aten._assert_tensor_metadata.default:  # Autocast may rightly change a dtype.
+                return None
 
             def record() -> Any:
                 self.is_in_op = True
@@ -369,8 +373,10 @@ class Tape:
         self._detached.clear()  # Each reader of the new values gets an alias of its own.
 
     def _add_saving(self, saved: set[int], operands: list[torch.Tensor], result: Any) -> None:
+        unguarded: set[int] = set()
         if _is_in_checkpoint():  # Backward runs the op again.
             saved |= set(map(storage_of, operands))
+            unguarded = saved & self._source_storages
         if saved:
             grad_fns = [tensor.grad_fn for tensor in tensors_in(result)]
-            self.savings.append(Saving(saved, grad_fns, len(self.writes)))
+            self.savings.append(Saving(saved, grad_fns, len(self.writes), unguarded))

@@ -17,10 +17,12 @@ from spmd.torch._capture.guards import Guards, without_backward_hooks
 from spmd.torch._capture.python_state import PythonState
 from spmd.torch._capture.side_effects import side_effect_faults
 from spmd.torch._capture.tape import Tape, storage_of
+from spmd.torch._exported import keeping_scopes
 from spmd.torch._faults import Fault, defining_line
 from spmd.torch._module import map_tensors, named_leaves, split_arguments, state_of
 
 ROOT = "captured_module"  # Export puts this before the module's own names.
+_GRAD_MODE_QUERIES = ("is_grad_enabled", "is_inference_mode_enabled", "requires_grad", "grad_fn")
 
 
 @dataclass
@@ -35,12 +37,13 @@ class Findings:
     reached: list[set[int]] = field(default_factory=list)  # For each output: sources' positions.
     saved: set[int] = field(default_factory=set)  # Positions among the sources, then the outputs.
     copied: set[int] = field(default_factory=set)  # Positions among the outputs.
+    cloned: set[int] = field(default_factory=set)  # The sources of which backward saves a clone.
     tracked_writes: set[str] = field(default_factory=set)  # Inputs written with a gradient.
     buffers_with_history: dict[str, str] = field(default_factory=dict)  # With the line.
     written_lines: dict[int, str] = field(default_factory=dict)  # By a source's position.
-    changed_holders: set[int] = field(default_factory=set)  # By the id of the object.
-    changed_paths: tuple[str, ...] = ()
+    changed_paths: tuple[str, ...] = ()  # In the Python state.
     unused_results: set[tuple[int, int]] = field(default_factory=set)  # See `Functions`.
+    reentrant_line: str | None = None
     asks_grad_mode: bool = False
     uses_autocast: bool = False
 
@@ -104,7 +107,6 @@ class _Run:
             try:
                 result, returned, outputs = self._call(arguments)
                 findings.changed_paths = tuple(h.describe(key)[0] for h, key in before.changes())
-                findings.changed_holders = {id(holder.target) for holder, _ in before.changes()}
                 if all(fault.is_in_backward for fault in findings.faults):
                     findings.faults += side_effect_faults(
                         tape,
@@ -120,8 +122,9 @@ class _Run:
         findings.result = result
         self._note_gradients(outputs, returned)
         self._note_writes()
+        findings.reentrant_line = self._functions.reentrant_line
         findings.backwards = self._functions.backwards
-        findings.asks_grad_mode = before.mentions("is_grad_enabled", "is_inference_mode_enabled")
+        findings.asks_grad_mode = before.mentions(*_GRAD_MODE_QUERIES)
         findings.uses_autocast = tape.uses_autocast()
         tape.finish()
         separate_aliases(tape)
@@ -143,13 +146,10 @@ class _Run:
             torch.set_grad_enabled(self._has_grad),
             without_backward_hooks(module),
             self._functions.watching(),
+            keeping_scopes(module),
             self._guards.watching(),
         ):
-            if isinstance(module, torch.fx.GraphModule):
-                with torch.fx.traceback.preserve_node_meta():  # It keeps the nodes' scopes.
-                    result = torch.fx.Interpreter(module).run(*args, *kwargs.values())
-            else:
-                result = module(*args, **kwargs)
+            result = module(*args, **kwargs)
         returned = [leaf for _, leaf in named_leaves(result, "") if isinstance(leaf, torch.Tensor)]
         with torch.set_grad_enabled(self._has_grad):  # Later writes must leave the outputs alone.
             outputs = [tensor.clone() for tensor in returned]
@@ -216,6 +216,12 @@ class _Run:
         for position, node in enumerate(map(tape.node_of, returned)):
             if node is not None and tape.lineage(node)[-1].target is torch.ops.aten.clone.default:
                 findings.copied.add(position)
+        for node in tape.graph.find_nodes(op="call_function", target=torch.ops.aten.clone.default):
+            if tape.storages.get(node) in saved:
+                memory = tape.storages.get(tape.lineage(node.args[0])[-1])
+                findings.cloned |= {
+                    i for i, (_, t) in enumerate(self._sources) if storage_of(t) == memory
+                }
 
     def _note_writes(self) -> None:
         tape, findings = self._tape, self._findings
