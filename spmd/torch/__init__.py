@@ -4,7 +4,7 @@ try:
     import torch as _torch  # noqa: F401
 except ImportError as error:
     raise ImportError(
-        'spmd.torch needs PyTorch. Install it with: pip install "torch>=2.6"'
+        'spmd.torch needs PyTorch. Install it with: pip install "torch>=2.12"'
     ) from error
 
 from spmd.torch._capture.build import capture
