@@ -344,6 +344,26 @@ def settings_changed_after_capture_are_honoured_or_refused(_):
         spmd.torch.parallelize(module, plan, devices)
 
 
+class Distilled(Mlp):
+    def __init__(self):
+        super().__init__()
+        self.teachers = [nn.Linear(8, 8).requires_grad_(False)]  # A list hides it from PyTorch.
+
+    def forward(self, x):
+        return super().forward(x) + self.teachers[0](x).mean()
+
+
+@check()
+def a_constant_that_is_written_after_capture_is_refused(_):
+    module = Distilled()
+    model = shard(module, DATA)
+
+    module.teachers[0].weight.mul_(0.9)
+
+    with pytest.raises(spmd.ShardingError, match=r"running\.py:\d+: .* has changed since capture"):
+        model(**rows())
+
+
 @check()
 def the_original_weights_can_be_freed(_):
     module = Mlp()
@@ -472,13 +492,15 @@ def every_reshard_is_right_on_a_mesh_that_is_a(kind, _):
         if kind == "slice":
             stack.enter_context(no_new_groups())
             stack.enter_context(mock.patch.object(dist, "get_world_size", return_value=8))
-        for shape in [(8, 12), (7, 3)] * 100:
+        for index, shape in enumerate([(8, 12), (7, 3)] * 100):
             values = torch.arange(shape[0] * shape[1]).view(shape)
             plain = mesh.spec(f"i64{list(shape)}")
             before, after = (
                 plain._placed(mesh, random_layout(rng, mesh, shape, partial, strided=True))
                 for partial in ("sum", None)
             )
+            if index == 0:
+                before, after = mesh.spec("i64[8, 12]{sum:dp,tp}"), plain
             local = Block(before, groups.rank).take_from(values)
             local = follow(route(groups, before._reduced, before), local)
 
