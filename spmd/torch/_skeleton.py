@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import types
 import weakref
 from collections.abc import Callable
@@ -49,6 +50,8 @@ def _with_tensors(
             return kind((key, copied(item)) for key, item in value.items())
         if kind in (list, tuple, set):
             return kind(map(copied, value))
+        if kind is functools.partial:
+            return kind(copied(value.func), *copied(value.args), **copied(value.keywords))
         if kind is types.MethodType:
             return kind(value.__func__, copied(value.__self__))
         return value

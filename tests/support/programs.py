@@ -653,6 +653,18 @@ def forward_hook(self, x):
     return loss(self.b(self.a(x)))
 
 
+FEATURES = {}
+
+
+def keep_features(module):
+    module.a.register_forward_hook(lambda _, __, y: FEATURES.update(hidden=y))
+
+
+@honoured(hook=keep_features)
+def feature_passed_from_a_hook(self, x):
+    return loss(self.b(self.a(x))) + FEATURES["hidden"].square().mean()
+
+
 @honoured(rnn=lambda _: nn.GRU(8, 8))
 def recurrent_layer(self, x):
     return loss(self.rnn(self.a(x)[:, None])[0])

@@ -143,7 +143,8 @@ def sends_what_the_plan_says(name, kind, _):
     comparison = compare_step(reference, parallel, plan, inputs)
 
     assert comparison.values_agree and comparison.traffic_agrees, comparison
-    assert kind != "data" or comparison.calls <= 3 < len(plan.collectives)  # Bucketed.
+    # Bucketed. One more call finishes the loss, which the plan leaves as a pending sum.
+    assert kind != "data" or comparison.calls - 1 <= 3 < len(plan.collectives)
 
 
 def a_checkpoint_loads_under_another_plan(name, folder):

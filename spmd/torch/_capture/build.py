@@ -139,8 +139,6 @@ def build_graph(module: torch.nn.Module, args: Any, kwargs: Any, has_grad: bool 
     ids += [graph._sources["input"][name].id for name in inputs]
     ids += [output.id for output in outputs]
     trains = [*findings.trains["parameter"].values(), *findings.trains["input"].values()]
-    names = graph._core.value_names()
-    constants = {names[value]: tensor for value, tensor in graph._constants.items()}
     device_type = next((t.device.type for t in tensors), "cpu")
     origin = graph._origin = Origin(
         module=weakref.ref(module),
@@ -149,7 +147,7 @@ def build_graph(module: torch.nn.Module, args: Any, kwargs: Any, has_grad: bool 
         signature=signature,
         example=map_tensors(lambda tensor: _example.like(tensor, "meta"), (args, kwargs)),
         settings=settings,
-        python_settings=python_state.settings(constants, findings.changed_paths),
+        python_settings=python_state.settings(graph._constants.values(), findings.changed_paths),
         mode=CallMode.current(device_type)._replace(records_gradients=has_grad),
         asks_grad_mode=findings.asks_grad_mode,
         uses_autocast=findings.uses_autocast,

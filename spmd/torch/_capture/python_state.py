@@ -14,7 +14,7 @@ import random
 import sys
 import types
 import weakref
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +27,7 @@ from spmd.torch._capture.holders import (
     attributes_of,
     is_plain,
 )
+from spmd.torch._capture.tape import storage_of
 from spmd.torch._faults import Fault, calling_line, format_line, is_installed, is_model_code
 
 _SHARED_GENERATORS = (random._inst, np.random.mtrand._rand)
@@ -117,6 +118,7 @@ class PythonState:
 
     def __init__(self, module: torch.nn.Module, arguments: Mapping[str, Any]) -> None:
         self.holders: list[Holder] = []
+        self._unregistered: list[Holder] = []  # The tensors of modules outside the module.
         self._iterators: list[_Place] = []
         self._codes: list[types.CodeType] = []
         self._names = {"forward", "backward", "setup_context", "__call__", "__getitem__"}
@@ -156,6 +158,9 @@ class PythonState:
 
     def mentions(self, *names: str) -> bool:
         return not self._names.isdisjoint(names)
+
+    def is_passed_between_functions(self, name: str) -> bool:
+        return sum(name in (*code.co_names, *code.co_freevars) for code in self._codes) > 1
 
     def iterators(self) -> list[tuple[str, str]]:
         """The path and name of each that the code may advance. Their state cannot be read."""
@@ -223,6 +228,11 @@ class PythonState:
             self.holders.append(Holder(value, *place._replace(is_library=True)))
         elif isinstance(value, torch.Tensor):
             self.holders.append(Holder(value, *place))
+        elif isinstance(value, torch.nn.Module):  # One that the module has not registered.
+            self._add_class(type(value), place)
+            named = (*value.named_parameters(place.path), *value.named_buffers(place.path))
+            self._unregistered += [Holder(t, path, place.name, False, False) for path, t in named]
+            self._namespaces.append((value, place, set()))
         elif isinstance(value, np.ndarray):
             self.holders += [Holder(value, *place)] if value.nbytes <= _MOST_ARRAY_BYTES else []
         elif isinstance(value, dict | list | tuple | set | collections.deque):
@@ -313,14 +323,14 @@ class PythonState:
         return name in self._names or name in self._texts
 
     def settings(
-        self, constants: Mapping[str, torch.Tensor], changed_by_call: Collection[str]
+        self, constants: Iterable[torch.Tensor], changed_by_call: Collection[str]
     ) -> list[Setting]:
         """What the training loop could change, in the belief that the next call would see it.
 
         `changed_by_call` has the paths to leave out. The result keeps no module alive.
         """
-        holders = [Holder(tensor, name, name, False, False) for name, tensor in constants.items()]
-        holders = [holder for holder in holders if id(holder.target) not in self._seen]
+        read = set(map(storage_of, constants))
+        holders = [holder for holder in self._unregistered if storage_of(holder.target) in read]
         for holder in self.holders:
             is_data = len(holder.contents) > _MOST_ITEMS_FOLLOWED
             if not (holder.is_library or is_data) and (watched := self._watched(holder)):
@@ -329,7 +339,7 @@ class PythonState:
 
     def _watched(self, holder: Holder) -> Holder | None:
         target, contents = holder.target, holder.contents
-        if isinstance(target, torch.nn.Module) and holder.keys is None:
+        if isinstance(target, torch.nn.Module):
             keys = frozenset(self.attributes_read(target))
             return (
                 dataclasses.replace(holder, target=weakref.proxy(target), keys=keys)

@@ -121,7 +121,9 @@ def side_effect_faults(
     for holder, key in changes:
         for tensor in _tensors_under(holder.read().get(key)):
             node = tape.node_of(tensor)
-            is_for_others = node is not None and not (holder.is_in_module and node.users)
+            # A later op reads it, as when a hook hands a feature to the loss.
+            is_passed_on = holder.is_in_module or before.is_passed_between_functions(holder.name)
+            is_for_others = node is not None and not (is_passed_on and node.users)
             if node in expressions.variable and is_for_others and node.op != "placeholder":
                 cause = "the call stores a tensor in {}, which a plan would not fill"
                 yield fault(holder, key, cause, "Return it from forward, or copy it into a buffer")
