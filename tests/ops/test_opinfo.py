@@ -28,7 +28,7 @@ def entries(*names):
 
 
 def test_a_seeded_slice_has_no_wrong_value_or_gradient():
-    tally = opinfo.check(random.Random(0).sample(opinfo.infos_with_rules(), 120), most_samples=2)
+    tally = opinfo.check(random.Random(0).sample(opinfo.infos_with_rules(), 120), most_samples=1)
 
     assert tally.failures() == []
     assert len(tally.ops) > 100

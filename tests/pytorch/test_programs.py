@@ -135,7 +135,7 @@ def test_use_cache_is_advised_only_where_it_can_be_passed():
 
     with pytest.raises(spmd.ShardingError, match="Pass use_cache=False"):
         spmd.torch.capture(model, (ids,))
-    with pytest.raises(spmd.ShardingError, match=r"past_key_values.*returns only tensors"):
+    with pytest.raises(spmd.ShardingError, match=r"DynamicCache.*returns only tensors"):
         spmd.torch.capture(wrapper, (ids,))
 
 

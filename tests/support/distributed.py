@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import gc
 import json
 import traceback
 
@@ -66,6 +67,7 @@ def descend(*models):
 
 def run_each(checks, *args):
     """Each check's traceback, or None. The run goes on only while the ranks stay in step."""
+    gc.freeze()  # Collecting would walk all of PyTorch again and again.
     outcomes, store = dict.fromkeys(checks, "not run"), dist.distributed_c10d._get_default_store()
     for name, check in checks.items():
         try:

@@ -46,8 +46,8 @@ def _check(reduction, device_mesh):
     graph = spmd.torch.capture(plain, (x,))
     for pins in PINS:
         for make_plan in (spmd.propagate, spmd.optimize):
-            module, plan = Reducing(reduction), make_plan(graph, mesh, pins=pins, training=True)
-            parallel = spmd.torch.parallelize(module, plan, device_mesh)
+            plan = make_plan(graph, mesh, pins=pins, training=True)
+            parallel = spmd.torch.parallelize(plain, plan, device_mesh)
             parallel(x).backward()
             [weight] = parallel.parameters()
             torch.testing.assert_close(weight.grad.full_tensor(), plain.weight.grad)

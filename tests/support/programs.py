@@ -300,7 +300,7 @@ class Affine(Function):
     @staticmethod
     def forward(ctx, x, weight, bias):
         ctx.save_for_backward(x, weight)
-        return x @ weight.T + bias
+        return F.linear(x, weight, bias)
 
     @staticmethod
     def backward(ctx, gradient):

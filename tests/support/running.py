@@ -439,22 +439,26 @@ def a_plan_that_is_not_for_training_does_not_swallow_a_gradient(_):
         model(rows()["x"].requires_grad_()).backward()
 
 
-@check("call", "capture")
-def autocast_is_that_of_each_call(around, _):
+@check()
+def autocast_around_the_call_is_followed(_):
     plain, batch = architectures.build("llama")
-    with torch.autocast("cpu", torch.bfloat16, enabled=around == "capture"):
-        model = shard(copy.deepcopy(plain), MEGATRON, batch)
+    model = shard(copy.deepcopy(plain), MEGATRON, batch)
 
-    for enabled in (True, False):
-        with torch.autocast("cpu", torch.bfloat16, enabled=enabled):
-            got, wanted = model(**batch), plain(**batch)
-        got.loss.backward()
-        wanted.loss.backward()
+    with torch.autocast("cpu", torch.bfloat16):
+        got, wanted = model(**batch), plain(**batch)
+    got.loss.backward()
+    wanted.loss.backward()
 
-        assert_same("the logits", got.logits, wanted.logits, 0.05 if enabled else 1e-4)
-        assert_same_state(model, plain, 0.1 if enabled else 1e-4)
-        model.zero_grad()
-        plain.zero_grad()
+    assert_same("the logits", got.logits, wanted.logits, 0.05)
+    assert_same_state(model, plain, 0.1)
+
+
+@check()
+def autocast_around_the_capture_is_not_kept(_):
+    with torch.autocast("cpu", torch.bfloat16):
+        model = shard(Mlp(), FSDP)
+
+    assert_same_step(model, Mlp(), [rows(), rows()])
 
 
 @check()

@@ -104,7 +104,7 @@ class Importer:
         scope = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("",))[0]
         name = ".".join(filter(None, [_own_name(scope), op.split(".")[min(1, op.count("."))]]))
         results, structure = pytree.tree_flatten(node.meta.get("val"))
-        _check_static(node, name, results)
+        _check_static(node, name, results, self._findings.data_dependent_line)
         if all(result is None for result in results):
             return None
         if node.target is CUSTOM_BACKWARD:
@@ -179,11 +179,13 @@ def _line(node: torch.fx.Node) -> str | None:
     return format_line(*own[-1]) if own else None
 
 
-def _check_static(node: torch.fx.Node, name: str, results: Sequence[Any]) -> None:
+def _check_static(
+    node: torch.fx.Node, name: str, results: Sequence[Any], known_line: str | None
+) -> None:
     op = op_name(node.target)
 
     def refusal(cause: str, remedy: str) -> ShardingError:
-        line = _line(node) or calling_line()
+        line = known_line or _line(node) or calling_line()
         return ShardingError(str(Fault(line, f'{op} (node "{name}") {cause}', remedy)))
 
     for result in filter(lambda result: result is not None, results):

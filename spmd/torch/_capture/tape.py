@@ -79,6 +79,13 @@ def _noting_saved(is_wanted: bool) -> Iterator[set[int]]:
         yield storages
 
 
+def _depends_on_data(result: Any) -> bool:
+    sizes = [size for tensor in tensors_in(result) for size in tensor.shape]
+    return any(
+        isinstance(n, torch.SymInt | torch.SymFloat | torch.SymBool) for n in (result, *sizes)
+    )
+
+
 def is_grad_switch(node: Node) -> bool:
     return node.target is torch._C._set_grad_enabled
 
@@ -102,6 +109,7 @@ class Tape:
         self.same_tensor: dict[Node, Node] = {}  # For an op that returns an operand: that operand.
         self._redirected: list[Node] = []  # Those whose later uses must read the operand instead.
         self._discarded: list[Node] = []
+        self.data_dependent_line: str | None = None  # Of the first op with such a result.
         self.writes: list[Write] = []
         self.savings: list[Saving] = []
         self.storages: dict[Node, int] = {}
@@ -277,6 +285,8 @@ class Tape:
         if call is None or result is NotImplemented:  # It was worked out from constants.
             return result
 
+        if self.data_dependent_line is None and _depends_on_data(result):
+            self.data_dependent_line = calling_line()
         written = _written_tensors(op, args, kwargs)
         if op is aten.detach_.default:
             call.target = aten.detach.default

@@ -44,6 +44,7 @@ class Findings:
     changed_paths: tuple[str, ...] = ()  # In the Python state.
     unused_results: set[tuple[int, int]] = field(default_factory=set)  # See `Functions`.
     reentrant_line: str | None = None
+    data_dependent_line: str | None = None
     asks_grad_mode: bool = False
     uses_autocast: bool = False
 
@@ -123,6 +124,7 @@ class _Run:
         self._note_gradients(outputs, returned)
         self._note_writes()
         findings.reentrant_line = self._functions.reentrant_line
+        findings.data_dependent_line = tape.data_dependent_line
         findings.backwards = self._functions.backwards
         findings.asks_grad_mode = before.mentions(*_GRAD_MODE_QUERIES)
         findings.uses_autocast = tape.uses_autocast()
