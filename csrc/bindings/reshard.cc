@@ -34,7 +34,7 @@ py::list ReshardCollectives(const py::args& args, const py::kwargs& kwargs) {
   const auto [from, to] = ReadEnds(src, dst);
   const Mesh* mesh = from.mesh.get();
   std::vector<Collective> collectives;
-  for (const Step& step : ReshardSteps(from.type, from.layout, to.layout, *mesh)) {
+  for (const ReshardStep& step : ReshardSteps(from.type, from.layout, to.layout, *mesh)) {
     AppendCollectives(
         collectives, {&step, 1}, from.type, *mesh,
         Cat("takes ", FormatLayout(step.from, mesh), " to ", FormatLayout(step.to, mesh)));
@@ -46,7 +46,7 @@ py::list ReshardCollectives(const py::args& args, const py::kwargs& kwargs) {
 py::list Steps(py::handle src, py::handle dst) {
   const auto [from, to] = ReadEnds(src, dst);
   py::list steps;
-  for (const Step& step : ReshardSteps(from.type, from.layout, to.layout, *from.mesh)) {
+  for (const ReshardStep& step : ReshardSteps(from.type, from.layout, to.layout, *from.mesh)) {
     steps.append(py::make_tuple(NameOf(step.kind), py::tuple(ToList(from.mesh->names(step.axes))),
                                 PySpec({from.type, step.from, from.mesh}),
                                 PySpec({from.type, step.to, from.mesh})));

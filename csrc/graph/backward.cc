@@ -74,7 +74,7 @@ class Differentiation {
       }
       const auto steps = ReshardSteps(graph_.values()[move->value].type, plan_.layouts[move->value],
                                       forward_.slot_layouts[move->to_slot], mesh_);
-      if (std::ranges::none_of(steps, IsCollective, &Step::kind)) continue;
+      if (std::ranges::none_of(steps, IsCollective, &ReshardStep::kind)) continue;
       roots[move->to_slot] = move->to_slot;
       to_regather_[move->to_slot] = move->value;
     }

@@ -15,9 +15,9 @@ Buckets::Buckets(const Plan& plan) : plan_(plan) {
 
 int Buckets::Add(int value, const Layout& from, const Layout& to) {
   const TensorType& type = plan_.graph->values()[value].type;
-  const std::vector<Step> steps = ReshardSteps(type, from, to, *plan_.mesh);
+  const std::vector<ReshardStep> steps = ReshardSteps(type, from, to, *plan_.mesh);
   if (steps.empty()) return kNoBucket;
-  const Step& last = steps.back();
+  const ReshardStep& last = steps.back();
   const bool gathers = last.kind == StepKind::kAllGather;
   const bool reduces = last.kind == StepKind::kAllReduce || last.kind == StepKind::kReduceScatter;
   const double bytes = EstimateShardBytes(type, gathers ? last.to : last.from, *plan_.mesh);

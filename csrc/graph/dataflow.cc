@@ -91,17 +91,17 @@ void Dataflow::FindGradients() {
 }
 
 void Dataflow::FindViews() {
-  std::vector<Effort::Result> made_as(graph_->values().size(), Effort::kNew);
+  std::vector<OpCost::Result> made_as(graph_->values().size(), OpCost::kNew);
   for (const Node& node : graph_->nodes()) {
-    Effort::Result result = node.op->sig.effort.result;
-    const Effort::Result input = node.inputs.empty() ? Effort::kNew : made_as[node.inputs[0]];
-    if (result == Effort::kReshaped) {
+    OpCost::Result result = node.op->sig.cost.result;
+    const OpCost::Result input = node.inputs.empty() ? OpCost::kNew : made_as[node.inputs[0]];
+    if (result == OpCost::kReshaped) {
       result =
-          input == Effort::kStridedView && MergesDims(node.op->sig) ? Effort::kNew : Effort::kView;
+          input == OpCost::kStridedView && MergesDims(node.op->sig) ? OpCost::kNew : OpCost::kView;
     }
-    is_view_.push_back(result == Effort::kView || result == Effort::kStridedView);
-    if (result == Effort::kStridedView && input == Effort::kNewTransposed) result = Effort::kNew;
-    for (int value : node.outputs) made_as[value] = result == Effort::kView ? input : result;
+    is_view_.push_back(result == OpCost::kView || result == OpCost::kStridedView);
+    if (result == OpCost::kStridedView && input == OpCost::kNewTransposed) result = OpCost::kNew;
+    for (int value : node.outputs) made_as[value] = result == OpCost::kView ? input : result;
   }
 }
 
@@ -110,9 +110,9 @@ void Dataflow::FindViews() {
 bool Dataflow::saves_input(int id, int input) const {
   const Node& node = graph_->nodes()[id];
   const Signature& sig = node.op->sig;
-  if (!is_differentiated_[id] || is_view_[id] || sig.effort.saves == Effort::kOutput) return false;
+  if (!is_differentiated_[id] || is_view_[id] || sig.cost.saves == OpCost::kOutput) return false;
   if (sig.inputs[input].is_unread()) return false;
-  if (sig.effort.saves == Effort::kIndices) return IsExact(sig.inputs[input].type.dtype);
+  if (sig.cost.saves == OpCost::kIndices) return IsExact(sig.inputs[input].type.dtype);
   return !sig.inputs[input].is_addend && !InGroup(sig, input, [&](const LinearGroup& group) {
     for (int i = 0; i < node.inputs.size(); ++i) {
       if (Varies(id, i) && !group.inputs.contains(i) && !sig.inputs[i].is_addend) return false;
@@ -122,8 +122,8 @@ bool Dataflow::saves_input(int id, int input) const {
 }
 
 bool Dataflow::saves_output(int id) const {
-  const Effort::Saves saves = graph_->nodes()[id].op->sig.effort.saves;
-  return is_differentiated_[id] && (saves == Effort::kOutput || saves == Effort::kInputsAndOutput);
+  const OpCost::Saves saves = graph_->nodes()[id].op->sig.cost.saves;
+  return is_differentiated_[id] && (saves == OpCost::kOutput || saves == OpCost::kInputsAndOutput);
 }
 
 }  // namespace spmd

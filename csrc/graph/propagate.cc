@@ -26,8 +26,9 @@ class Propagation {
       : graph_(graph), flow_(flow), mesh_(mesh), pins_(std::move(pins)), neighbors_(pins_.size()) {
     wants_.reserve(pins_.size());
     for (size_t id = 0; id < pins_.size(); ++id) {
-      wants_.push_back(pins_[id] ? Want{*pins_[id], mesh.axes()}
-                                 : Want{Layout::Replicated(graph.values()[id].type.rank()), {}});
+      wants_.push_back(
+          pins_[id] ? LayoutConstraint{*pins_[id], mesh.axes()}
+                    : LayoutConstraint{Layout::Replicated(graph.values()[id].type.rank()), {}});
     }
     for (int id = 0; id < std::ssize(graph.nodes()); ++id) {
       for (int value : graph.nodes()[id].inputs) neighbors_[value].push_back(id);
@@ -86,7 +87,7 @@ class Propagation {
     return axes;
   }
 
-  Strategy Merged(int id, const std::vector<Want>& inputs) const {
+  Strategy Merged(int id, const std::vector<LayoutConstraint>& inputs) const {
     const Node& node = graph_.nodes()[id];
     LayoutRefs in, out;
     std::forward_list<Layout> gathered;
@@ -155,14 +156,14 @@ class Propagation {
   }
 
   void SettleWants() {
-    const std::vector<Want> spread = wants_;
+    const std::vector<LayoutConstraint> spread = wants_;
     for (int id = static_cast<int>(graph_.nodes().size()) - 1; id >= 0; --id) {
       const Node& node = graph_.nodes()[id];
       const Signature& sig = node.op->sig;
       Strategy strategy = Merged(id, spread);
       AxisSet whole_in_outputs = mesh_.axes();
       for (int i = 0; i < node.outputs.size(); ++i) {
-        const Want& want = wants_[node.outputs[i]];
+        const LayoutConstraint& want = wants_[node.outputs[i]];
         const Layout made = OutputLayout(sig, i, strategy);
         strategy.factors.Uncut(made.cut_axes() & DifferingAxes(made, want.layout), mesh_);
         whole_in_outputs = whole_in_outputs & (want.axes - want.layout.used_axes());
@@ -172,7 +173,7 @@ class Propagation {
         if (pins_[value] || sig.inputs[i].is_unread()) continue;
         const Layout needed = InputLayout(sig, i, strategy);
         const AxisSet whole = (strategy.factors.cut_axes() | whole_in_outputs) - needed.cut_axes();
-        Want& want = wants_[value];
+        LayoutConstraint& want = wants_[value];
         const AxisSet known_whole = want.axes - want.layout.cut_axes();
         want.layout.Uncut(DifferingAxes(want.layout, needed), mesh_);
         want.axes = want.layout.cut_axes() | known_whole | whole;
@@ -191,14 +192,14 @@ class Propagation {
   void ChooseStrategies(Plan& plan) const {
     plan.layouts.reserve(wants_.size());
     plan.strategies.reserve(graph_.nodes().size());
-    for (const Want& want : wants_) plan.layouts.push_back(want.layout);
+    for (const LayoutConstraint& want : wants_) plan.layouts.push_back(want.layout);
     // Once a pending reduction has been carried out for one user, the rest start from its result.
     std::vector<Layout> latest = plan.layouts;
     for (int id = 0; id < std::ssize(graph_.nodes()); ++id) {
       const Node& node = graph_.nodes()[id];
       const Signature& sig = node.op->sig;
       LayoutRefs inputs;
-      SmallVector<Want, 2> outputs;
+      SmallVector<LayoutConstraint, 2> outputs;
       SmallVector<int, 2> stored;
       AxisSet cut, pending, needed_whole;
       for (int i = 0; i < node.inputs.size(); ++i) {
@@ -212,14 +213,14 @@ class Propagation {
       }
       for (int value : node.outputs) outputs.push_back(wants_[value]);
       // New cuts stay off idle axes, and off those along which an operand is needed whole anyway.
-      const Situation situation = {.inputs = inputs,
-                                   .outputs = outputs,
-                                   .free_axes = cut | (pending - needed_whole),
-                                   .may_cut_unevenly = false,
-                                   .is_differentiated = flow_.is_differentiated(id),
-                                   .storage_axes = storage_axes_,
-                                   .stored_inputs = stored};
-      const Strategy& strategy = plan.strategies.emplace_back(Cheapest(sig, mesh_, situation));
+      const Constraints constraints = {.inputs = inputs,
+                                       .outputs = outputs,
+                                       .free_axes = cut | (pending - needed_whole),
+                                       .may_cut_unevenly = false,
+                                       .is_differentiated = flow_.is_differentiated(id),
+                                       .storage_axes = storage_axes_,
+                                       .stored_inputs = stored};
+      const Strategy& strategy = plan.strategies.emplace_back(Cheapest(sig, mesh_, constraints));
 
       for (int i = 0; i < node.inputs.size(); ++i) {
         Layout& layout = latest[node.inputs[i]];
@@ -258,7 +259,7 @@ class Propagation {
   const Mesh& mesh_;
   const Pinned pins_;
   std::vector<SmallVector<int, 4>> neighbors_;  // The nodes that make or use each value.
-  std::vector<Want> wants_;
+  std::vector<LayoutConstraint> wants_;
   AxisSet storage_axes_;         // Those that cut both the batch and some parameter.
   std::vector<bool> is_weight_;  // Whether each value comes from parameters and constants alone.
   bool follows_unread_ = false;

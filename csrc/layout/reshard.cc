@@ -21,7 +21,7 @@ constexpr int kSearchBudget = 2000;
 class Router {
  public:
   Router(const TensorType& type, const Layout& from, const Layout& to, const Mesh& mesh,
-         std::vector<Step>* steps)
+         std::vector<ReshardStep>* steps)
       : type_(type), mesh_(mesh), goal_(to), best_steps_(steps) {
     Layout start = from;
     if (!mesh.unit_axes().empty()) {
@@ -203,7 +203,7 @@ class Router {
     const AxisSet uncut = axes - at.layout.cut_axes();
     const AxisSet padded = uncut | RemoveCuts(next, axes);
     next.SetPartial(next.partial | padded, goal_.op);
-    return Go(at, StepKind::kPad, padded, next);
+    return Go(at, StepKind::kToPartial, padded, next);
   }
 
   // Hands whole shards round so that `axes` reach their goal. To make the shards match, axes that
@@ -265,8 +265,8 @@ class Router {
     found_ = true;
     if (!best_steps_) return;
     best_steps_->clear();
-    for (const Step& step : path_) {
-      Step* previous = best_steps_->empty() ? nullptr : &best_steps_->back();
+    for (const ReshardStep& step : path_) {
+      ReshardStep* previous = best_steps_->empty() ? nullptr : &best_steps_->back();
       if (previous && previous->kind == StepKind::kAllGather && step.kind == previous->kind) {
         previous->axes |= step.axes;
         previous->to = step.to;
@@ -283,8 +283,8 @@ class Router {
   Traffic best_ = {std::numeric_limits<double>::infinity(), 0};
   bool found_ = false;
   int visits_ = 0;
-  std::vector<Step> path_;
-  std::vector<Step>* best_steps_;
+  std::vector<ReshardStep> path_;
+  std::vector<ReshardStep>* best_steps_;
 };
 
 // The table's one step, if a single axis changes and shares no dim. This is the usual case.
@@ -301,7 +301,7 @@ std::optional<StepKind> DirectStep(const TensorType& type, const Layout& from, c
     }
   }
   if (to.partial.contains(axis)) {
-    return from.partial.contains(axis) ? std::nullopt : std::optional(StepKind::kPad);
+    return from.partial.contains(axis) ? std::nullopt : std::optional(StepKind::kToPartial);
   }
   if (from.partial.contains(axis)) return after ? StepKind::kReduceScatter : StepKind::kAllReduce;
   return !before ? StepKind::kSlice : after ? StepKind::kAllToAll : StepKind::kAllGather;
@@ -309,9 +309,9 @@ std::optional<StepKind> DirectStep(const TensorType& type, const Layout& from, c
 
 }  // namespace
 
-std::vector<Step> ReshardSteps(const TensorType& type, const Layout& from, const Layout& to,
-                               const Mesh& mesh) {
-  std::vector<Step> steps;
+std::vector<ReshardStep> ReshardSteps(const TensorType& type, const Layout& from, const Layout& to,
+                                      const Mesh& mesh) {
+  std::vector<ReshardStep> steps;
   if (from == to) return steps;
   const AxisSet axes = DifferingAxes(from, to);
   if (const auto kind = DirectStep(type, from, to, axes, mesh)) return {{*kind, axes, from, to}};

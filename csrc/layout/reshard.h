@@ -22,8 +22,8 @@ struct Traffic {
 // The cheapest steps from one layout to another, local ones included. Only axes that have to
 // change take part: an idle axis is never borrowed to shrink a collective. Axes of size 1 appear
 // in no step.
-std::vector<Step> ReshardSteps(const TensorType& type, const Layout& from, const Layout& to,
-                               const Mesh& mesh);
+std::vector<ReshardStep> ReshardSteps(const TensorType& type, const Layout& from, const Layout& to,
+                                      const Mesh& mesh);
 
 // The estimated traffic of those steps.
 Traffic ReshardTraffic(const TensorType& type, const Layout& from, const Layout& to,

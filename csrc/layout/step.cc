@@ -125,12 +125,13 @@ Number Sent(StepKind kind, AxisSet axes, const Layout& from, const Layout& to,
 }  // namespace
 
 std::string_view NameOf(StepKind kind) {
-  constexpr std::string_view kNames[] = {"slice",          "pad",        "all_reduce", "all_gather",
+  constexpr std::string_view kNames[] = {"slice",          "to_partial", "all_reduce", "all_gather",
                                          "reduce_scatter", "all_to_all", "permute"};
   return kNames[static_cast<int>(kind)];
 }
 
-std::optional<int64_t> BytesSent(const Step& step, const TensorType& type, const Mesh& mesh) {
+std::optional<int64_t> BytesSent(const ReshardStep& step, const TensorType& type,
+                                 const Mesh& mesh) {
   if (type.dtype == DType::kUnknown || type.shape.contains(kUnknownSize)) return std::nullopt;
   // With its padding, the count can exceed the size of any tensor.
   constexpr int64_t kMostBytes = std::numeric_limits<int64_t>::max();

@@ -56,8 +56,8 @@ Signature Attention(const OpCall& op) {
   sig.Output("out", {batch, heads, queries, values}, q.dtype());
   sig.LinearIn({v});
   for (Factor width : {features, values}) sig.Multiplies({batch, heads, queries, keys, width});
-  sig.effort().result = Effort::kNewTransposed;
-  sig.effort().saves = Effort::kInputsAndOutput;
+  sig.cost().result = OpCost::kNewTransposed;
+  sig.cost().saves = OpCost::kInputsAndOutput;
   if (op.has_input("attn_mask") && op.input("attn_mask").dtype() == DType::kBool) {
     sig.SavesCopy("attn_mask", q.dtype());  // The kernels take a mask to add.
   }

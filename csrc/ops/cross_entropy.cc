@@ -89,9 +89,9 @@ Signature ClassLoss(const OpCall& op, Scores scores) {
     sig.AllReduce("the count of labels", samples, {}, kSum, StatisticType(x.dtype())).is_constant =
         true;
   }
-  if (!is_soft) sig.effort().saves = Effort::kIndices;
+  if (!is_soft) sig.cost().saves = OpCost::kIndices;
   if (scores == kLogits) sig.SavesCopy(x, x.dtype());  // The log-probabilities.
-  sig.effort().needs_scratch = true;
+  sig.cost().needs_scratch = true;
   sig.Kernel("cross_entropy", reduction == kMean ? dims : Factors{classes},
              {scores, is_soft, reduction});
   return sig.Build();

@@ -55,7 +55,7 @@ Signature CustomBackward(const OpCall& op) {
   }
   for (const Operand& saved : op.inputs("saved")) sig.Input(saved, dims[saved.index]);
   sig.LinearIn(passing);
-  if (values.size() == 1 && !op.has_input("saved")) sig.effort().result = Effort::kView;
+  if (values.size() == 1 && !op.has_input("saved")) sig.cost().result = OpCost::kView;
   Signature built = sig.Build();
   built.has_opaque_backward = true;
   return built;

@@ -73,7 +73,7 @@ Signature GroupedMatmul(const OpCall& op) {
     sig.Output("out", {m, n}, op.Get("out_dtype", x.dtype()));
     sig.Kernel("grouped_matmul", {experts, m, n, k});
     sig.Multiplies({m, n, k});
-    sig.effort().multiplications.back().sorted_by = experts.id;
+    sig.cost().multiplications.back().sorted_by = experts.id;
   } else {
     Fail("only a 3-D second operand, one matrix for each expert, has a rule.");
   }

@@ -17,7 +17,7 @@ Signature Softmax(const OpCall& op, bool takes_log) {
   sig.AllReduce("each row's maximum", axes, rows, kMax, statistic);
   sig.AllReduce("each row's sum of exponentials", axes, rows, kSum, statistic);
   sig.Kernel("softmax", axes, {takes_log});
-  sig.effort().saves = Effort::kOutput;
+  sig.cost().saves = OpCost::kOutput;
   return sig.Build();
 }
 

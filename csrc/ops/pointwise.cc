@@ -52,11 +52,11 @@ Signature Pointwise(const OpCall& op, Result result, Linear linear) {
     sig.LinearIn({op.inputs()[0]});
   }
   if (linear == kTogether && !HasNumberOperand(op)) LinearInAll(sig, op, kSum);
-  if (linear == kTogether) sig.effort().saves = Effort::kIndices;
+  if (linear == kTogether) sig.cost().saves = OpCost::kIndices;
   if (linear == kCopies) {
     const bool is_cast = ResultOf(op, result) != op.inputs()[0].dtype();
     LinearInAll(sig, op, is_cast ? kSum : ReduceOps::Any());
-    if (!is_cast) sig.effort().result = Effort::kView;
+    if (!is_cast) sig.cost().result = OpCost::kView;
   }
   if (linear == kLargest || linear == kSmallest) {
     LinearInAll(sig, op, linear == kLargest ? kMax : kMin);
@@ -74,7 +74,7 @@ Signature Select(const OpCall& op) {
     if (&input != &op.input("condition")) branches.push_back(input);
   }
   if (!branches.empty() && !HasNumberOperand(op)) sig.LinearIn(branches);
-  sig.effort().saves = Effort::kIndices;
+  sig.cost().saves = OpCost::kIndices;
   return sig.Build();
 }
 
@@ -102,7 +102,7 @@ Signature CastLike(const OpCall& op) {
   sig.DTypeInput("other");
   sig.Output("out", dims, op.input("other").dtype());
   sig.LinearIn({"x"});
-  if (op.input("x").dtype() == op.input("other").dtype()) sig.effort().result = Effort::kView;
+  if (op.input("x").dtype() == op.input("other").dtype()) sig.cost().result = OpCost::kView;
   return sig.Build();
 }
 
@@ -174,7 +174,7 @@ constexpr std::string_view kSavingResult = "exp expm1 reciprocal rsqrt sigmoid s
 // For a function whose derivative follows from its result.
 Signature SavingResult(const OpCall& op, Result result) {
   Signature sig = Pointwise(op, result, kNever);
-  sig.effort.saves = Effort::kOutput;
+  sig.cost.saves = OpCost::kOutput;
   return sig;
 }
 
@@ -346,7 +346,7 @@ void AddAtenUnary(Registry& rules) {
   table.Aten("dropout", "Tensor input, float p, bool train", [random](const OpCall& op) {
     Signature sig = random(op);
     sig.is_random = op.Bool("train") && op.Number("p") != 0;
-    if (!sig.is_random) sig.effort.result = Effort::kView;
+    if (!sig.is_random) sig.cost.result = OpCost::kView;
     return sig;
   });
   table.Aten("rrelu", "Tensor self, Scalar? lower, Scalar? upper, bool training=False", random);

@@ -129,8 +129,8 @@ Shape CompleteShape(const Shape& from, Shape to, const Ints& copied) {
 }
 
 Signature Relabel(SignatureBuilder& sig, const OpCall& op, const Factors& from, const Factors& to,
-                  Effort::Result result = Effort::kReshaped) {
-  sig.effort().result = result;
+                  OpCost::Result result = OpCost::kReshaped) {
+  sig.cost().result = result;
   sig.Input("x", from);
   sig.Output("out", to);
   LinearInAll(sig, op);
@@ -229,7 +229,7 @@ Signature Reorder(const OpCall& op, const Ints& order) {
   SignatureBuilder sig(op);
   const Factors dims = sig.Map("d", op.input("x").shape());
   sig.paddle().keeps_partial = true;
-  return Relabel(sig, op, dims, Pick(dims, order), Effort::kStridedView);
+  return Relabel(sig, op, dims, Pick(dims, order), OpCost::kStridedView);
 }
 
 Signature Permute(const OpCall& op) {

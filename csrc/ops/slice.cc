@@ -58,7 +58,7 @@ Signature Slice(const OpCall& op) {
   const auto [all, part] = SlicedDim(sig, op, x.size(dim));
   sig.Input(x, dims.With(dim, all));
   if (op.has_input("src")) sig.Input("src", dims.With(dim, part));
-  if (!op.has_input("src")) sig.effort().result = Effort::kStridedView;
+  if (!op.has_input("src")) sig.cost().result = OpCost::kStridedView;
   sig.Output("out", dims.With(dim, op.has_input("src") ? all : part), x.dtype());
   LinearInAll(sig, op);
   return sig.Build();
@@ -103,7 +103,7 @@ Signature Select(const OpCall& op) {
   const Factors dims = WholeAlong(sig, x.shape(), {dim});
   sig.Input(x, dims);
   if (op.has_input("src")) sig.Input("src", dims.Without(dim));
-  if (!op.has_input("src")) sig.effort().result = Effort::kStridedView;
+  if (!op.has_input("src")) sig.cost().result = OpCost::kStridedView;
   sig.Output("out", op.has_input("src") ? dims : dims.Without(dim), x.dtype());
   LinearInAll(sig, op);
   return sig.Build();

@@ -57,7 +57,7 @@ Signature SplitDim(const OpCall& op) {
   sig.Input(x, dims.With(dim, all));
   for (int64_t length : lengths) sig.Output("out", dims.With(dim, grain.Dim(length)));
   sig.Kernel("split", {all}, {dim});
-  sig.effort().result = Effort::kStridedView;
+  sig.cost().result = OpCost::kStridedView;
   LinearInAll(sig, op);
   return sig.Build();
 }
@@ -70,7 +70,7 @@ Signature Unbind(const OpCall& op) {
   const Factors dims = WholeAlong(sig, x.shape(), {dim});
   sig.Input(x, dims);
   for (int64_t i = 0; i < x.size(dim); ++i) sig.Output("out", dims.Without(dim));
-  sig.effort().result = Effort::kStridedView;
+  sig.cost().result = OpCost::kStridedView;
   LinearInAll(sig, op);
   return sig.Build();
 }

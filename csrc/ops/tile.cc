@@ -15,7 +15,7 @@ Signature Expand(const OpCall& op) {
   }
   SignatureBuilder sig(op);
   const Factors dims = sig.Map("d", shape);
-  sig.effort().result = shape == x.shape() ? Effort::kView : Effort::kStridedView;
+  sig.cost().result = shape == x.shape() ? OpCost::kView : OpCost::kStridedView;
   sig.BroadcastInput(x, dims);
   sig.Output("out", dims, x.dtype());
   sig.LinearIn({x}, ReduceOps::Any());

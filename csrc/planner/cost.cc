@@ -26,7 +26,7 @@ double Flops(const Signature& sig, const Strategy& strategy, const Mesh& mesh) {
         LargestShard(sig.factors[factor].size, strategy.factors.CutsOf(factor), mesh));
   };
   double total = 0;
-  for (const Effort::Multiplication& product : sig.effort.multiplications) {
+  for (const OpCost::Multiplication& product : sig.cost.multiplications) {
     double count = product.scale;
     for (int factor : product.factors) count *= local(factor);
     if (product.sorted_by >= 0 && count > 0) {
@@ -38,7 +38,7 @@ double Flops(const Signature& sig, const Strategy& strategy, const Mesh& mesh) {
     }
     total += count;
   }
-  if (sig.effort.multiplications.empty() && Contracts(sig)) {
+  if (sig.cost.multiplications.empty() && Contracts(sig)) {
     total = 1;
     for (int factor = 0; factor < sig.factors.size(); ++factor) {
       total *= sig.factors[factor].is_used ? local(factor) : 1;
@@ -56,7 +56,7 @@ bool IsTable(const Signature& sig, const OperandInfo& input) {
 }  // namespace
 
 bool Multiplies(const Signature& sig) {
-  return !sig.effort.multiplications.empty() || Contracts(sig);
+  return !sig.cost.multiplications.empty() || Contracts(sig);
 }
 
 int64_t CostModel::NodesSpanned(AxisSet axes) {
@@ -97,14 +97,14 @@ double CostModel::Collective(StepKind kind, AxisSet axes, double bytes) {
          std::max(inside, crossing / cluster_.between.bandwidth);
 }
 
-Seconds CostModel::Move(const TensorType& type, std::span<const Step> steps) {
+Seconds CostModel::Move(const TensorType& type, std::span<const ReshardStep> steps) {
   Seconds seconds;
-  for (const Step& step : steps) {
+  for (const ReshardStep& step : steps) {
     if (IsCollective(step.kind)) {
       seconds.communication +=
           Collective(step.kind, step.axes,
                      EstimateBytes(step.kind, step.axes, step.from, step.to, type, mesh_));
-    } else if (step.kind == StepKind::kPad) {
+    } else if (step.kind == StepKind::kToPartial) {
       seconds.compute += Bytes(type, step.to) / cluster_.memory_bandwidth;
     }
   }
@@ -175,9 +175,9 @@ double CostModel::UpdateBytes(const TensorType& type, const Layout& layout) cons
 }
 
 double CostModel::SavedCopyBytes(const Signature& sig, const Strategy& strategy) const {
-  const int input = sig.effort.saved_copy;
+  const int input = sig.cost.saved_copy;
   return input < 0 ? 0
-                   : Bytes({sig.inputs[input].type.shape, sig.effort.saved_dtype},
+                   : Bytes({sig.inputs[input].type.shape, sig.cost.saved_dtype},
                            InputLayout(sig, input, strategy));
 }
 

@@ -46,7 +46,7 @@ class CostModel {
   }
 
   double Collective(StepKind kind, AxisSet axes, double bytes);
-  Seconds Move(const TensorType& type, std::span<const Step> steps);
+  Seconds Move(const TensorType& type, std::span<const ReshardStep> steps);
   Seconds Forward(const Graph& graph, const Dataflow& flow, int node, const Strategy& strategy);
   Seconds Backward(const Graph& graph, const Dataflow& flow, int node, const Strategy& strategy);
 

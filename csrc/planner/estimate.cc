@@ -97,15 +97,15 @@ class Walk {
   // of a bucket are all held together; `bucket` has the storage that stands for their buffers.
   int Move(int node, int value, const Layout& from, const Layout& to, int source, Kind kind,
            int* bucket) {
-    const std::vector<Step> steps = ReshardSteps(TypeOf(value), from, to, costs_.mesh());
+    const std::vector<ReshardStep> steps = ReshardSteps(TypeOf(value), from, to, costs_.mesh());
     estimate_.nodes[node].seconds += costs_.Move(TypeOf(value), steps);
     Read(source);
-    if (std::ranges::all_of(steps,
-                            [](const Step& step) { return step.kind == StepKind::kSlice; })) {
+    if (std::ranges::all_of(
+            steps, [](const ReshardStep& step) { return step.kind == StepKind::kSlice; })) {
       return source;
     }
     double buffers = 0;
-    for (const Step& step : steps) {
+    for (const ReshardStep& step : steps) {
       if (!IsCollective(step.kind)) continue;
       const bool unpacks = step.kind == StepKind::kAllGather || step.kind == StepKind::kAllToAll;
       const double sent =
@@ -201,7 +201,7 @@ class Walk {
     estimate_.nodes[id].seconds += costs_.Backward(graph_, flow_, id, plan_.strategies[id]);
     for (int storage : saved_[id]) Read(storage);
     for (int slot : run.output_slots) Read(slot == kNone ? kNone : gradient_slots_[slot]);
-    if (node.op->sig.effort.needs_scratch) {
+    if (node.op->sig.cost.needs_scratch) {
       Allocate(kActivation, costs_.SavedCopyBytes(node.op->sig, plan_.strategies[id]));
     }
     for (int i = 0; i < run.input_slots.size(); ++i) {

@@ -19,10 +19,10 @@ const LayoutTable::Route& LayoutTable::Between(int from, int to) {
   if (to >= std::ssize(routes_[from])) routes_[from].resize(layouts_.size());
   Route& route = routes_[from][to];
   if (route.seconds < 0) {
-    const std::vector<Step> steps =
+    const std::vector<ReshardStep> steps =
         ReshardSteps(type_, layouts_[from], layouts_[to], costs_.mesh());
     route = {costs_.Move(type_, steps).total(),
-             std::ranges::none_of(steps, IsCollective, &Step::kind)};
+             std::ranges::none_of(steps, IsCollective, &ReshardStep::kind)};
   }
   return route;
 }

@@ -83,7 +83,7 @@ Table Formulation::NodeUsage(const Variable& variable, int moment) {
     weights.push_back({held, 0});
   }
   weights.push_back(
-      {flow_.is_differentiated(id) * (1.0 + (is_running && node.op->sig.effort.needs_scratch)), 0});
+      {flow_.is_differentiated(id) * (1.0 + (is_running && node.op->sig.cost.needs_scratch)), 0});
   // The block that is at work has been recomputed by then.
   if (variable.block >= 0 && block_of_[moment] == variable.block) {
     for (auto& [kept, recomputed] : weights) recomputed = kept;

@@ -170,14 +170,14 @@ Statistic& SignatureBuilder::AllReduce(std::string_view name, const Factors& ove
 }
 
 void SignatureBuilder::Multiplies(const Factors& factors, double scale) {
-  Effort::Multiplication& product = sig_.effort.multiplications.emplace_back();
+  OpCost::Multiplication& product = sig_.cost.multiplications.emplace_back();
   product.scale = scale;
   for (Factor factor : factors) product.factors.append(Members(factor));
 }
 
 void SignatureBuilder::SavesCopy(InputRef input, DType dtype) {
-  sig_.effort.saved_copy = static_cast<int8_t>(Resolve(input).index);
-  sig_.effort.saved_dtype = dtype;
+  sig_.cost.saved_copy = static_cast<int8_t>(Resolve(input).index);
+  sig_.cost.saved_dtype = dtype;
 }
 
 void SignatureBuilder::Bind(const ParamName& param, std::function<Attr(const Shard&)> value) {

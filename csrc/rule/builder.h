@@ -78,7 +78,7 @@ class SignatureBuilder {
   int64_t size(Factor factor) const;
   // For the less common properties of a factor that is not a product.
   FactorInfo& info(Factor factor) { return sig_.factors[factor.id]; }
-  Effort& effort() { return sig_.effort; }
+  OpCost& cost() { return sig_.cost; }
   PaddleHabits& paddle() { return sig_.paddle; }
 
   // Binds an input's dims, which sets or checks each factor's size.

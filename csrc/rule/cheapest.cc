@@ -32,13 +32,13 @@ struct Score {
 constexpr Score kWorst = {.traffic = {std::numeric_limits<double>::infinity(), 0}};
 
 bool BlocksGradients(const Signature& sig, const Strategy& strategy, const Mesh& mesh,
-                     const Situation& situation) {
-  return situation.is_differentiated && !AxesThatBlockGradients(sig, strategy, mesh).empty();
+                     const Constraints& constraints) {
+  return constraints.is_differentiated && !AxesThatBlockGradients(sig, strategy, mesh).empty();
 }
 
-bool RunsAsGiven(const Signature& sig, const Strategy& strategy, const Situation& situation) {
+bool RunsAsGiven(const Signature& sig, const Strategy& strategy, const Constraints& constraints) {
   for (int i = 0; i < sig.inputs.size(); ++i) {
-    const Layout& given = *situation.inputs[i];
+    const Layout& given = *constraints.inputs[i];
     Layout needed = NeededLayout(sig, i, strategy, given);
     if (sig.inputs[i].is_addend) needed.Erase(needed.partial - given.partial);
     if (needed != given) return false;
@@ -48,11 +48,11 @@ bool RunsAsGiven(const Signature& sig, const Strategy& strategy, const Situation
 
 // The strategy under which no input moves, if there is one.
 std::optional<Strategy> AsGiven(const Signature& sig, const Mesh& mesh,
-                                const Situation& situation) {
+                                const Constraints& constraints) {
   Strategy strategy;
   for (int i = 0; i < sig.inputs.size(); ++i) {
     if (sig.inputs[i].is_unread()) continue;
-    for (const Cut& given : situation.inputs[i]->cuts) {
+    for (const Cut& given : constraints.inputs[i]->cuts) {
       const std::optional<Cut> cut = ToFactor(sig, sig.inputs[i], given);
       if (!cut) return std::nullopt;
       if (!strategy.factors.Find(cut->axis)) strategy.factors.Insert(*cut, mesh);
@@ -60,10 +60,10 @@ std::optional<Strategy> AsGiven(const Signature& sig, const Mesh& mesh,
   }
   if (!IsLegal(sig, strategy, mesh)) return std::nullopt;
   for (int i = 0; i < sig.inputs.size(); ++i) {
-    if (!sig.inputs[i].is_unread()) TryCarry(sig, strategy, i, *situation.inputs[i], mesh);
+    if (!sig.inputs[i].is_unread()) TryCarry(sig, strategy, i, *constraints.inputs[i], mesh);
   }
-  if (!RunsAsGiven(sig, strategy, situation)) return std::nullopt;
-  if (BlocksGradients(sig, strategy, mesh, situation)) return std::nullopt;
+  if (!RunsAsGiven(sig, strategy, constraints)) return std::nullopt;
+  if (BlocksGradients(sig, strategy, mesh, constraints)) return std::nullopt;
   return strategy;
 }
 
@@ -71,14 +71,15 @@ std::optional<Strategy> AsGiven(const Signature& sig, const Mesh& mesh,
 // that is wanted. That is legal only by chance, so the strategy has to prove itself against the
 // others.
 bool StraysAlongStorageAxes(const Signature& sig, const Strategy& strategy,
-                            const Situation& situation) {
-  if (situation.storage_axes.empty()) return false;
-  for (size_t i = 0; i < situation.outputs.size(); ++i) {
+                            const Constraints& constraints) {
+  if (constraints.storage_axes.empty()) return false;
+  for (size_t i = 0; i < constraints.outputs.size(); ++i) {
     const Layout made = OutputLayout(sig, static_cast<int>(i), strategy);
-    const Layout& wanted = situation.outputs[i].layout;
+    const Layout& wanted = constraints.outputs[i].layout;
     AxisSet astray = made.partial;
-    if (!situation.stored_inputs.empty()) astray |= DifferingAxes(made, wanted) & wanted.cut_axes();
-    if (!(astray & situation.storage_axes).empty()) return true;
+    if (!constraints.stored_inputs.empty())
+      astray |= DifferingAxes(made, wanted) & wanted.cut_axes();
+    if (!(astray & constraints.storage_axes).empty()) return true;
   }
   return false;
 }
@@ -99,16 +100,16 @@ void SliceToward(const Signature& sig, const Mesh& mesh, const OperandInfo& oper
 
 class Search {
  public:
-  Search(const Signature& sig, const Mesh& mesh, const Situation& situation)
-      : sig_(sig), mesh_(mesh), situation_(situation) {}
+  Search(const Signature& sig, const Mesh& mesh, const Constraints& constraints)
+      : sig_(sig), mesh_(mesh), constraints_(constraints) {}
 
   Strategy Run() {
     FindRequiredCuts();
     SmallVector<Roles, 3> roles;
     for (int axis : mesh_.axes()) AddRoles(axis, roles.emplace_back());
     SmallVector<const Layout*, 4> wanted;
-    for (const Want& want : situation_.outputs) wanted.push_back(&want.layout);
-    Strategy best = Merge(sig_, mesh_, situation_.inputs, wanted);
+    for (const LayoutConstraint& want : constraints_.outputs) wanted.push_back(&want.layout);
+    Strategy best = Merge(sig_, mesh_, constraints_.inputs, wanted);
     Score best_score = Evaluate(best, kWorst);
     if (best_score.traffic == Traffic()) return best;
 
@@ -135,12 +136,12 @@ class Search {
     if (sig_.is_in_place && best_score == kWorst) {
       Fail(
           "an in-place op cannot change the layout of its first input, and this one cannot run on ",
-          FormatSpec(sig_.inputs[0].type, *situation_.inputs[0], &mesh_),
+          FormatSpec(sig_.inputs[0].type, *constraints_.inputs[0], &mesh_),
           ". Reshard that input first, or use the op's out-of-place form.");
     }
     for (int i = 0; i < sig_.inputs.size(); ++i) {
       if (sig_.inputs[i].is_unread()) continue;
-      Adopt(sig_, best, sig_.inputs[i], *situation_.inputs[i], mesh_, mesh_.unit_axes());
+      Adopt(sig_, best, sig_.inputs[i], *constraints_.inputs[i], mesh_, mesh_.unit_axes());
     }
     return best;
   }
@@ -148,12 +149,12 @@ class Search {
  private:
   // That a weight must be gathered anyway is no reason to undo its cuts along the other axes.
   void FindRequiredCuts() {
-    for (int input : situation_.stored_inputs) {
-      Layout gathered = *situation_.inputs[input];
-      gathered.Uncut(situation_.storage_axes, mesh_);
+    for (int input : constraints_.stored_inputs) {
+      Layout gathered = *constraints_.inputs[input];
+      gathered.Uncut(constraints_.storage_axes, mesh_);
       Adopt(sig_, required_, sig_.inputs[input], gathered, mesh_, mesh_.axes() - mesh_.unit_axes());
     }
-    if (BlocksGradients(sig_, required_, mesh_, situation_)) required_ = {};
+    if (BlocksGradients(sig_, required_, mesh_, constraints_)) required_ = {};
   }
 
   // The roles that the operands give an axis come first, so that they win ties.
@@ -177,7 +178,7 @@ class Search {
     };
     for (int i = 0; i < sig_.inputs.size(); ++i) {
       if (sig_.inputs[i].is_unread()) continue;
-      const Layout& given = *situation_.inputs[i];
+      const Layout& given = *constraints_.inputs[i];
       add_cut(sig_.inputs[i], given);
       for (int group = 0; group < sig_.linear_groups.size(); ++group) {
         if (given.partial.contains(axis) && sig_.linear_groups[group].inputs.contains(i)) {
@@ -185,10 +186,10 @@ class Search {
         }
       }
     }
-    for (size_t i = 0; i < situation_.outputs.size(); ++i) {
-      add_cut(sig_.outputs[i], situation_.outputs[i].layout);
+    for (size_t i = 0; i < constraints_.outputs.size(); ++i) {
+      add_cut(sig_.outputs[i], constraints_.outputs[i].layout);
     }
-    if (situation_.free_axes.contains(axis)) {
+    if (constraints_.free_axes.contains(axis)) {
       for (int factor = 0; factor < sig_.factors.size(); ++factor) {
         if (sig_.factors[factor].kind != FactorKind::kWhole) add({Role::kCut, factor});
       }
@@ -207,7 +208,7 @@ class Search {
 
   // Gives up, with the worst score, once the strategy is sure to lose to `rival`.
   Score Evaluate(const Strategy& strategy, const Score& rival) const {
-    if (BlocksGradients(sig_, strategy, mesh_, situation_)) return kWorst;
+    if (BlocksGradients(sig_, strategy, mesh_, constraints_)) return kWorst;
     for (const Cut& required : required_.factors.cuts) {
       const Cut* cut = strategy.factors.Find(required.axis);
       if (!cut || cut->dim != required.dim) return kWorst;
@@ -216,7 +217,7 @@ class Search {
     for (const Cut& cut : strategy.factors.cuts) {
       if (IsEven({&cut, 1}, sig_.factors[cut.dim].size, mesh_)) continue;
       ++score.uneven_cuts;
-      if (!situation_.may_cut_unevenly && !seen_.contains({cut.dim, cut.axis})) return kWorst;
+      if (!constraints_.may_cut_unevenly && !seen_.contains({cut.dim, cut.axis})) return kWorst;
     }
     if (score.uneven_cuts > 0 && ChoosesToIdle(strategy)) return kWorst;
     for (const Statistic& statistic : sig_.statistics) {
@@ -229,10 +230,10 @@ class Search {
     score.bytes_now = score.traffic.bytes;
     for (int i = 0; i < sig_.outputs.size(); ++i) {
       const Layout made = OutputLayout(sig_, i, strategy);
-      if (situation_.outputs.empty() || situation_.outputs[i].axes.empty()) {
+      if (constraints_.outputs.empty() || constraints_.outputs[i].axes.empty()) {
         score.traffic += AllReduceTraffic(sig_.outputs[i].type, made, made.partial);
       } else {
-        const Layout goal = Complete(situation_.outputs[i], made, sig_.outputs[i].type.shape);
+        const Layout goal = Complete(constraints_.outputs[i], made, sig_.outputs[i].type.shape);
         score.traffic += ReshardTraffic(sig_.outputs[i].type, made, goal, mesh_);
         score.unmet_wants += DifferingAxes(made, goal).size();
       }
@@ -242,19 +243,19 @@ class Search {
       if (sig_.inputs[i].is_unread()) continue;
       const Layout needed = InputLayout(sig_, i, strategy);
       if (i == 0 && sig_.is_in_place &&
-          !(DifferingAxes(*situation_.inputs[0], needed) - mesh_.unit_axes()).empty()) {
+          !(DifferingAxes(*constraints_.inputs[0], needed) - mesh_.unit_axes()).empty()) {
         return kWorst;
       }
       Traffic move = MoveTraffic(i, needed);
-      if (situation_.is_differentiated && situation_.stored_inputs.contains(i)) {
+      if (constraints_.is_differentiated && constraints_.stored_inputs.contains(i)) {
         move.bytes *= kRegatheringFactor;
       }
       score.traffic += move;
       score.bytes_now += move.bytes;
       if (!sig_.inputs[i].is_addend) {
-        score.padded_axes += (needed.partial - situation_.inputs[i]->partial).size();
+        score.padded_axes += (needed.partial - constraints_.inputs[i]->partial).size();
       }
-      score.changed_axes += DifferingAxes(*situation_.inputs[i], needed).size();
+      score.changed_axes += DifferingAxes(*constraints_.inputs[i], needed).size();
     }
     return score;
   }
@@ -270,13 +271,13 @@ class Search {
   // Whether an output is wanted with this cut, or some input has it and no other that has the
   // factor uses the axis differently.
   bool IsSettled(const Cut& cut) const {
-    for (size_t i = 0; i < situation_.outputs.size(); ++i) {
-      const Cut* wanted = situation_.outputs[i].layout.Find(cut.axis);
+    for (size_t i = 0; i < constraints_.outputs.size(); ++i) {
+      const Cut* wanted = constraints_.outputs[i].layout.Find(cut.axis);
       if (wanted && ToFactor(sig_, sig_.outputs[i], *wanted) == cut) return true;
     }
     bool is_given = false;
     for (int i = 0; i < sig_.inputs.size(); ++i) {
-      const Cut* given = situation_.inputs[i]->Find(cut.axis);
+      const Cut* given = constraints_.inputs[i]->Find(cut.axis);
       if (!given || sig_.inputs[i].is_unread() || !sig_.inputs[i].Has(cut.dim)) continue;
       if (ToFactor(sig_, sig_.inputs[i], *given) != cut) return false;
       is_given = true;
@@ -286,7 +287,7 @@ class Search {
 
   // On several axes, many strategies need an input in the same layout.
   Traffic MoveTraffic(int input, const Layout& needed) const {
-    const Layout& given = *situation_.inputs[input];
+    const Layout& given = *constraints_.inputs[input];
     if (mesh_.ndim() == 1 || given == needed) {
       return ReshardTraffic(sig_.inputs[input].type, given, needed, mesh_);
     }
@@ -305,7 +306,7 @@ class Search {
   }
 
   // The wanted layout, with the output's own cuts along the axes that do not matter.
-  Layout Complete(const Want& want, const Layout& made, const Shape& shape) const {
+  Layout Complete(const LayoutConstraint& want, const Layout& made, const Shape& shape) const {
     Layout goal = want.layout;
     for (const Cut& cut : made.cuts) {
       if (want.axes.contains(cut.axis)) continue;
@@ -317,7 +318,7 @@ class Search {
 
   const Signature& sig_;
   const Mesh& mesh_;
-  const Situation& situation_;
+  const Constraints& constraints_;
   SmallVector<std::pair<int, int>, 8> seen_;  // The (factor, axis) pairs that some operand has.
   Strategy required_;
   mutable SmallVector<std::pair<uint64_t, Traffic>, 32> moves_;
@@ -360,15 +361,15 @@ void FollowUnread(const Signature& sig, const Mesh& mesh, std::span<const Layout
   }
 }
 
-Strategy Cheapest(const Signature& sig, const Mesh& mesh, const Situation& situation) {
-  std::optional<Strategy> strategy = AsGiven(sig, mesh, situation);
-  for (size_t i = 0; strategy && i < situation.outputs.size(); ++i) {
-    SliceToward(sig, mesh, sig.outputs[i], situation.outputs[i].layout, *strategy);
+Strategy Cheapest(const Signature& sig, const Mesh& mesh, const Constraints& constraints) {
+  std::optional<Strategy> strategy = AsGiven(sig, mesh, constraints);
+  for (size_t i = 0; strategy && i < constraints.outputs.size(); ++i) {
+    SliceToward(sig, mesh, sig.outputs[i], constraints.outputs[i].layout, *strategy);
   }
-  if (!strategy || StraysAlongStorageAxes(sig, *strategy, situation)) {
-    strategy = Search(sig, mesh, situation).Run();
+  if (!strategy || StraysAlongStorageAxes(sig, *strategy, constraints)) {
+    strategy = Search(sig, mesh, constraints).Run();
   }
-  if (situation.outputs.empty()) FollowUnread(sig, mesh, situation.inputs, *strategy);
+  if (constraints.outputs.empty()) FollowUnread(sig, mesh, constraints.inputs, *strategy);
   return *std::move(strategy);
 }
 

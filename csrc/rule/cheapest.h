@@ -7,14 +7,14 @@
 namespace spmd {
 
 // The layout that an output is known to be needed in, along some axes.
-struct Want {
+struct LayoutConstraint {
   Layout layout;
   AxisSet axes;
 };
 
-struct Situation {
+struct Constraints {
   std::span<const Layout* const> inputs;
-  std::span<const Want> outputs = {};  // One for each output, or none.
+  std::span<const LayoutConstraint> outputs = {};  // One for each output, or none.
   // The axes that may take a cut which no operand has, and whether that cut may be uneven.
   AxisSet free_axes = AxisSet::First(kMaxMeshAxes);
   bool may_cut_unevenly = true;
@@ -28,7 +28,7 @@ struct Situation {
 // along a storage axis. Otherwise the result is the strategy that sends the fewest bytes, counting
 // a pending reduction as an all-reduce, of those that leave no ranks idle by choice. If no output
 // is wanted in any layout, it follows the unread inputs.
-Strategy Cheapest(const Signature& sig, const Mesh& mesh, const Situation& situation);
+Strategy Cheapest(const Signature& sig, const Mesh& mesh, const Constraints& constraints);
 
 // A strategy made of the operands' own cuts. The largest operand chooses first, one that leaves
 // ranks idle last, and an unread one not at all. It needs no search, and is the cheapest one unless

@@ -16,10 +16,10 @@ Signature Describe(const OpCall& call) {
 Op::Op(RulePtr rule, const Arguments& arguments)
     : call(std::move(rule), arguments), sig(Describe(call)) {}
 
-void AppendCollectives(std::vector<Collective>& out, std::span<const Step> steps,
+void AppendCollectives(std::vector<Collective>& out, std::span<const ReshardStep> steps,
                        const TensorType& type, const Mesh& mesh, const std::string& reason,
                        const std::string& node) {
-  for (const Step& step : steps) {
+  for (const ReshardStep& step : steps) {
     if (!IsCollective(step.kind)) continue;
     std::optional<ReduceOp> op;
     if (step.kind == StepKind::kAllReduce || step.kind == StepKind::kReduceScatter) {
@@ -34,7 +34,7 @@ void ShardedOp::AppendMoves(std::vector<Collective>& out, int i, const Layout& g
                             const std::string& node) const {
   if (op->sig.inputs[i].is_unread()) return;
   const Spec needed = input(i);
-  for (const Step& step : ReshardSteps(needed.type, given, needed.layout, *mesh)) {
+  for (const ReshardStep& step : ReshardSteps(needed.type, given, needed.layout, *mesh)) {
     if (!IsCollective(step.kind)) continue;
     AppendCollectives(out, {&step, 1}, needed.type, *mesh, ExplainMove(*this, i, given, step.axes),
                       node);
@@ -50,7 +50,8 @@ void ShardedOp::AppendStatistics(std::vector<Collective>& out, const std::string
     Layout pending = Layout::Replicated(1);
     pending.SetPartial(StatisticAxes(statistic, strategy, *mesh), statistic.op);
     if (pending.partial.empty()) continue;
-    const Step step = {StepKind::kAllReduce, pending.partial, pending, Layout::Replicated(1)};
+    const ReshardStep step = {StepKind::kAllReduce, pending.partial, pending,
+                              Layout::Replicated(1)};
     TensorType buffer = StatisticBuffer(op->sig, statistic, strategy, *mesh);
     // A custom rule need not state the dtype.
     if (op->call.schema().is_custom && buffer.dtype == DType::kUnknown) buffer.dtype = DType::kF32;

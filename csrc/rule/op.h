@@ -33,7 +33,7 @@ struct Collective {
 };
 
 // The collectives among `steps`.
-void AppendCollectives(std::vector<Collective>& out, std::span<const Step> steps,
+void AppendCollectives(std::vector<Collective>& out, std::span<const ReshardStep> steps,
                        const TensorType& type, const Mesh& mesh, const std::string& reason,
                        const std::string& node = "");
 

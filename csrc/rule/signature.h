@@ -136,7 +136,7 @@ struct PaddleHabits {
 };
 
 // What an op takes in time and memory, where its factors and linear groups do not already say.
-struct Effort {
+struct OpCost {
   // `scale` multiply-adds for each index of these factors.
   struct Multiplication {
     SmallVector<int, 8> factors;
@@ -178,7 +178,7 @@ struct Signature {
   bool stops_gradient = false;
   // Backward may be written by hand, and so be non-linear in the gradient that it is given.
   bool has_opaque_backward = false;
-  Effort effort;
+  OpCost cost;
   PaddleHabits paddle;
 
   // "k", or "batch1" where several factors share a name.

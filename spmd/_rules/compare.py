@@ -96,7 +96,7 @@ class Expected:
         if not is_exact(dtype):
             dtype = max([dtype, *term_dtypes], key=_tolerance)
         for rank, local in shards.reduced(xp, held, spec).items():
-            block = shards.Block(spec, rank)
+            block = shards.Extent(spec, rank)
             actual, expected = xp.to_numpy(local), block.take_from(self.whole)
             if actual.shape != expected.shape:
                 shapes = f"{list(actual.shape)}, not {list(expected.shape)}"

@@ -10,7 +10,7 @@ from spmd._core import Inference
 from spmd._runtime.arrays import Array, Arrays
 
 # A sharded kernel yields each array that the op all-reduces, and is sent the result.
-Steps = Generator[Array, Array, Any]
+AllReducing = Generator[Array, Array, Any]
 
 
 @dataclass(slots=True)

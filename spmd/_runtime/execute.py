@@ -11,7 +11,7 @@ from spmd import _core
 from spmd._core import Inference, ShardingError
 from spmd._runtime import program
 from spmd._runtime.arrays import Array, Arrays, Shards
-from spmd._runtime.call import Call, Local, Steps, as_list
+from spmd._runtime.call import AllReducing, Call, Local, as_list
 from spmd._runtime.kernels import KERNELS
 from spmd._runtime.shards import all_reduce, reshard
 
@@ -39,7 +39,7 @@ def _may_be(shape: Sequence[int], actual: Sequence[int]) -> bool:
     )
 
 
-def lower(local: Local) -> Steps:
+def lower(local: Local) -> AllReducing:
     """All that one rank does for an op. It yields what it all-reduces, and returns its outputs."""
     op, kernel = local.op, local.kernel
     results: Any

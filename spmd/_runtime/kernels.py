@@ -16,7 +16,7 @@ from spmd._core import ShardingError
 from spmd._runtime import losses, statistics
 from spmd._runtime.arrays import Array
 from spmd._runtime.call import Local
-from spmd._runtime.shards import Block
+from spmd._runtime.shards import Extent
 
 
 class UserKernels(NamedTuple):
@@ -94,7 +94,7 @@ def reshape(local: Local) -> Array:
 
 
 def keep_own(local: Local) -> Array:
-    return Block(local.op.outputs[0], local.rank).take_from(local.placed().run())
+    return Extent(local.op.outputs[0], local.rank).take_from(local.placed().run())
 
 
 def custom(local: Local) -> Any:

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from spmd._runtime.arrays import Array
-from spmd._runtime.call import Local, Steps
+from spmd._runtime.call import AllReducing, Local
 from spmd._runtime.statistics import shifted
 
 # The rule's `Scores` and `Reduction`.
@@ -34,7 +34,7 @@ def _chosen(local: Local, x: Array, axis: int) -> tuple[Array, Array]:
     return chosen & counts, local.widened(counts)
 
 
-def _mean_over_cut_batch(local: Local, is_soft: int) -> Steps:
+def _mean_over_cut_batch(local: Local, is_soft: int) -> AllReducing:
     """The op's own kernel gives each sample's loss. Their sum could overflow f16."""
     total = local.widened(local.placed(reduction=NO_REDUCTION).run()).sum()
     if is_soft:  # A mean over no classes is NaN.
@@ -47,7 +47,7 @@ def _mean_over_cut_batch(local: Local, is_soft: int) -> Steps:
     return total / (yield local.widened(counts).sum())
 
 
-def cross_entropy(local: Local, scores: int, is_soft: int, reduction: int) -> Steps:
+def cross_entropy(local: Local, scores: int, is_soft: int, reduction: int) -> AllReducing:
     """With t the weight that a sample gives each class, its loss is sum(t * (logsumexp - x))."""
     if not local.shard.is_cut("classes"):
         return (yield from _mean_over_cut_batch(local, is_soft))

@@ -20,7 +20,7 @@ from spmd._runtime.arrays import Array, Arrays, Shards, is_exact
 Runs = tuple[tuple[int, int], ...]  # A dim's indices, as (start, length).
 
 
-class Block:
+class Extent:
     """The elements that one rank holds."""
 
     def __init__(self, spec: DistTensorSpec, rank: int) -> None:
@@ -30,12 +30,12 @@ class Block:
     def shape(self) -> list[int]:
         return [sum(length for _, length in runs) for runs in self.runs]
 
-    def overlap(self, other: Block) -> tuple[Any, Any]:
+    def overlap(self, other: Extent) -> tuple[Any, Any]:
         """Where the elements that both hold lie in this block, and in the other."""
         common = [_positions(a, b) for a, b in zip(self.runs, other.runs, strict=True)]
         return _selector([c[0] for c in common]), _selector([c[1] for c in common])
 
-    def overlap_shape(self, other: Block) -> list[int]:
+    def overlap_shape(self, other: Extent) -> list[int]:
         return [len(_positions(a, b)[0]) for a, b in zip(self.runs, other.runs, strict=True)]
 
     def take_from(self, whole: Array) -> Array:
@@ -78,7 +78,7 @@ def _reduction(spec: DistTensorSpec) -> str:
     return next(iter(spec.partial.values()))
 
 
-def _assemble(xp: Arrays, target: Block, dtype: str, pieces: list[tuple[Block, Array]]) -> Array:
+def _assemble(xp: Arrays, target: Extent, dtype: str, pieces: list[tuple[Extent, Array]]) -> Array:
     result = xp.full(target.shape, 0, dtype)
     filled = 0
     for block, array in {block.runs: (block, array) for block, array in pieces}.values():
@@ -99,17 +99,17 @@ def _run_step(
     after: DistTensorSpec,
     shards: Shards,
 ) -> Shards:
-    held = {rank: Block(before, rank) for rank in shards}
+    held = {rank: Extent(before, rank) for rank in shards}
     dtype = after._long_dtype
 
     def receive(rank: int) -> Array:
-        group, target = before._mesh._group(rank, axes), Block(after, rank)
+        group, target = before._mesh._group(rank, axes), Extent(after, rank)
         if kind in ("all_gather", "all_to_all", "permute"):
             return _assemble(xp, target, dtype, [(held[peer], shards[peer]) for peer in group])
         there, here = held[rank].overlap(target)
         if kind == "slice":
             return shards[rank][there]
-        if kind == "pad":
+        if kind == "to_partial":
             padded = xp.identity(_reduction(after), target.shape, dtype)
             if rank == next(peer for peer in group if held[peer].runs == held[rank].runs):
                 padded[here] = shards[rank]
@@ -144,7 +144,7 @@ def reduced(xp: Arrays, shards: Shards, spec: DistTensorSpec) -> Shards:
 
 def split(xp: Arrays, whole: Array, spec: DistTensorSpec) -> Shards:
     """Each rank's shard. Along a partial axis, the first rank holds all of the value."""
-    shards = {rank: Block(spec, rank).take_from(whole) for rank in _ranks(spec)}
+    shards = {rank: Extent(spec, rank).take_from(whole) for rank in _ranks(spec)}
     return reshard(xp, shards, spec._reduced, spec) if spec.partial else shards
 
 
@@ -159,7 +159,7 @@ def split_randomly(
     count = len(mesh._group(mesh.process_ids[0], axes))
     terms = _random_terms(xp, whole, _reduction(spec), count, spec._long_dtype, rng)
     return {
-        rank: Block(spec, rank).take_from(terms[mesh._group(rank, axes).index(rank)])
+        rank: Extent(spec, rank).take_from(terms[mesh._group(rank, axes).index(rank)])
         for rank in _ranks(spec)
     }
 
@@ -191,6 +191,6 @@ def _random_terms(
 def join(xp: Arrays, shards: Shards, spec: DistTensorSpec) -> Array:
     """The whole array, read out of the shards."""
     shards = reduced(xp, shards, spec)
-    pieces = [(Block(spec, rank), shard) for rank, shard in shards.items()]
-    everything = Block(spec._placed(spec._mesh, None), _ranks(spec)[0])
+    pieces = [(Extent(spec, rank), shard) for rank, shard in shards.items()]
+    everything = Extent(spec._placed(spec._mesh, None), _ranks(spec)[0])
     return _assemble(xp, everything, spec._long_dtype, pieces)

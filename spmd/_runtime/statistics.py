@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from spmd._runtime.arrays import Array
-from spmd._runtime.call import Local, Steps
+from spmd._runtime.call import AllReducing, Local
 
 
-def shifted(local: Local, x: Array, dims: tuple[int, ...]) -> Steps:
+def shifted(local: Local, x: Array, dims: tuple[int, ...]) -> AllReducing:
     """x less its maximum over all ranks, so that exp cannot overflow."""
     return x - (yield local.xp.max(x, dims))
 
@@ -24,7 +24,7 @@ def _power(local: Local, x: Array, exponent: float) -> Array:
     return where(is_zero, 0.0 if exponent > 0 else math.inf, where(is_zero, 1.0, x) ** exponent)
 
 
-def _moments(local: Local, x: Array, centers: bool = True) -> Steps:
+def _moments(local: Local, x: Array, centers: bool = True) -> AllReducing:
     """The mean, x less the mean, and the sum of its squares. Two passes lose no precision."""
     dims, count = local.shard._dims("axis"), local.shard.global_size("axis")
     mean = (yield local.xp.sum(x, dims)) / count if centers else 0.0
@@ -37,7 +37,7 @@ def mean(local: Local) -> Array:
     return total / local.shard.global_size("axis")
 
 
-def variance(local: Local, takes_root: int, gives_mean: int) -> Steps:
+def variance(local: Local, takes_root: int, gives_mean: int) -> AllReducing:
     average, _, squares = yield from _moments(local, local.widened(local.input("x")))
     correction = local.attr("correction", int(local.attr("unbiased", True)))
     count = local.shard.global_size("axis")
@@ -46,13 +46,13 @@ def variance(local: Local, takes_root: int, gives_mean: int) -> Steps:
     return (result, average) if gives_mean else result
 
 
-def vector_norm(local: Local) -> Steps:
+def vector_norm(local: Local) -> AllReducing:
     order = local.attr("ord", 2)
     powers = _power(local, local.widened(abs(local.input("x"))), order)
     return _power(local, (yield local.xp.sum(powers, local.shard._dims("axis"))), 1 / order)
 
 
-def logsumexp(local: Local) -> Steps:
+def logsumexp(local: Local) -> AllReducing:
     lib, dims = local.xp.lib, local.shard._dims("axis")
     x = local.widened(local.input("x"))
     peak = yield local.xp.max(x, dims)
@@ -61,7 +61,7 @@ def logsumexp(local: Local) -> Steps:
     return lib.log((yield local.xp.sum(lib.exp(x), dims))) + peak
 
 
-def softmax(local: Local, takes_log: int) -> Steps:
+def softmax(local: Local, takes_log: int) -> AllReducing:
     lib, dims = local.xp.lib, local.shard._dims("axis")
     x = yield from shifted(local, local.widened(local.input("x")), dims)
     total = yield local.xp.sum(lib.exp(x), dims)
@@ -74,7 +74,7 @@ def _affine(local: Local, x: Array, shape: Any) -> Array:
     return x + local.input("bias").reshape(shape) if local.has_input("bias") else x
 
 
-def normalize(local: Local, centers: int, extras: int) -> Steps:
+def normalize(local: Local, centers: int, extras: int) -> AllReducing:
     """Layer norm or RMS norm. `extras` is the rule's `Extras`."""
     x = local.widened(local.input("x"))
     average, centered, squares = yield from _moments(local, x, bool(centers))
@@ -85,7 +85,7 @@ def normalize(local: Local, centers: int, extras: int) -> Steps:
     return (out, *[(), (average, inverse_std), (average, spread), (inverse_std,)][extras])
 
 
-def batch_norm(local: Local, extras: int) -> Steps:
+def batch_norm(local: Local, extras: int) -> AllReducing:
     """Batch norm in training. `extras` is the rule's `BatchExtras`."""
     count = local.shard.global_size("axis")
     average, centered, squares = yield from _moments(local, local.widened(local.input("x")))

@@ -10,7 +10,7 @@ import torch
 
 from spmd import _core
 from spmd._core import DistTensorSpec
-from spmd._runtime.shards import Block
+from spmd._runtime.shards import Extent
 from spmd._runtime.torch_arrays import TorchArrays
 from spmd.torch._groups import Groups
 
@@ -27,14 +27,14 @@ class Step:
         after: DistTensorSpec,
     ) -> None:
         self.kind, self.rank, self.dtype = kind, groups.rank, after._long_dtype
-        self.op = next(iter((after if kind == "pad" else before).partial.values()), "sum")
-        if kind in ("slice", "pad"):
+        self.op = next(iter((after if kind == "to_partial" else before).partial.values()), "sum")
+        if kind in ("slice", "to_partial"):
             self.peers = groups.mesh._group(self.rank, axes)
         else:
             self.group = groups.along(axes)
             self.peers = self.group.peers
-        self._held = held = [Block(before, peer) for peer in self.peers]
-        self._wanted = wanted = [Block(after, peer) for peer in self.peers]
+        self._held = held = [Extent(before, peer) for peer in self.peers]
+        self._wanted = wanted = [Extent(after, peer) for peer in self.peers]
         self.own = own = self.peers.index(self.rank)
         self.shape = wanted[own].shape
         # For each peer: where the part for it lies here, and where the part from it goes.
@@ -59,7 +59,7 @@ class Step:
     def _slice(self, x: torch.Tensor) -> torch.Tensor:
         return x[self.sent[self.own][0]]
 
-    def _pad(self, x: torch.Tensor) -> torch.Tensor:
+    def _to_partial(self, x: torch.Tensor) -> torch.Tensor:
         if self.is_first_holder and list(x.shape) == self.shape:
             return x
         padded = TorchArrays().identity(self.op, self.shape, self.dtype)

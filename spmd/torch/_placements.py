@@ -16,7 +16,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from spmd._core import DistTensorSpec, ProcessMesh, ShardingError
-from spmd._runtime.shards import Block
+from spmd._runtime.shards import Extent
 
 _REDUCTIONS = {"sum": "sum", "max": "max", "min": "min", "prod": "product"}
 
@@ -43,7 +43,7 @@ def _agrees(spec: DistTensorSpec, placements: Sequence[Any]) -> bool:
                 count, position[axis] = getattr(placements[axis], "split_factor", 1), index
                 blocks = (_chunk(held, count, block) for block in range(count))
                 held = np.concatenate([_chunk(b, mesh.shape[axis], index) for b in blocks])
-            [(start, length)] = Block(spec, int(ranks[tuple(position)])).runs[dim]
+            [(start, length)] = Extent(spec, int(ranks[tuple(position)])).runs[dim]
             if not np.array_equal(held, np.arange(start, start + length)):
                 return False
     return True

@@ -9,7 +9,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from spmd._core import DistTensorSpec, ShardingError
-from spmd._runtime.shards import Block
+from spmd._runtime.shards import Extent
 from spmd.torch._exchange import follow, route
 from spmd.torch._groups import Groups
 from spmd.torch._module import spec_of_tensor
@@ -19,7 +19,7 @@ from spmd.torch._placements import in_mesh_order, spec_of_dtensor, to_placements
 def localize(tensor: Any, spec: DistTensorSpec, groups: Groups) -> torch.Tensor:
     """This rank's shard in `spec`, of a whole tensor or a DTensor."""
     if not isinstance(tensor, DTensor):
-        local = Block(spec, groups.rank).take_from(tensor.detach()).to(groups.device)
+        local = Extent(spec, groups.rank).take_from(tensor.detach()).to(groups.device)
         return follow(route(groups, spec._reduced, spec), local) if spec.partial else local
     return follow(route(groups, spec_held(tensor, groups), spec), tensor._local_tensor.detach())
 

@@ -7,7 +7,7 @@ import pytest
 
 import spmd
 from spmd import _core
-from spmd._runtime.shards import Block
+from spmd._runtime.shards import Extent
 from support.layouts import MESHES, random_layout
 
 
@@ -31,9 +31,9 @@ def test_empty_shards_make_nothing_cheaper(src, dst, kind, elements):
 
 def sent_by(rank, kind, group, before, after):
     """The elements, as the exchange on torch.distributed packs them."""
-    held = Block(before, rank)
+    held = Extent(before, rank)
     if kind == "all_to_all":
-        others = (Block(after, peer) for peer in group if peer != rank)
+        others = (Extent(after, peer) for peer in group if peer != rank)
         return sum(math.prod(held.overlap_shape(block)) for block in others)
     if kind == "all_reduce":
         return math.ceil(2 * math.prod(held.shape) * (len(group) - 1) / len(group))
@@ -56,7 +56,7 @@ def test_bytes_are_the_most_that_any_rank_sends(mesh):
         expected = [
             max(sent_by(r, kind, mesh._group(r, axes), before, after) for r in mesh.process_ids)
             for kind, axes, before, after in _core.steps(src, dst)
-            if kind not in ("slice", "pad")
+            if kind not in ("slice", "to_partial")
         ]
 
         assert [step.bytes for step in spmd.reshard_steps(src, dst)] == expected, (src, dst)

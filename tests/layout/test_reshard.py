@@ -59,7 +59,7 @@ def test_random_reshards_give_every_rank_its_shard(mesh, shape):
 
         for rank, local in shards.reshard(NUMPY, moved, dst, dst._reduced).items():
             assert list(moved[rank].shape) == dst.local_shape(rank)
-            np.testing.assert_allclose(local, shards.Block(dst, rank).take_from(whole), atol=1e-9)
+            np.testing.assert_allclose(local, shards.Extent(dst, rank).take_from(whole), atol=1e-9)
         via_whole = spmd.reshard_steps(src, src._placed(mesh, None))
         assert total_bytes(spmd.reshard_steps(src, dst)) <= total_bytes(via_whole) + 8
 

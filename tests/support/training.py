@@ -15,7 +15,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import DTensor, Partial, Replicate, distribute_tensor
 
 import spmd
-from spmd._runtime.shards import Block
+from spmd._runtime.shards import Extent
 from spmd.torch._verify import Traffic, compare_step
 from support import architectures, distributed, memory, random_modules
 from support.distributed import assert_same_step, descend, run_each
@@ -274,7 +274,7 @@ def shards_are_those_of_dtensor(_):
             continue
         theirs = distribute_tensor(whole, device_mesh, placements, src_data_rank=None)
         converted += 1
-        assert torch.equal(theirs.to_local(), Block(spec, dist.get_rank()).take_from(whole)), spec
+        assert torch.equal(theirs.to_local(), Extent(spec, dist.get_rank()).take_from(whole)), spec
         assert torch.equal(theirs.full_tensor(), whole), spec
         assert spmd.spec_of(theirs) == spec
     assert converted > 30
