@@ -13,9 +13,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from spmd._core import DistTensorSpec, ShardingError, Value
-from spmd._tree import MAX_DEPTH, child_path, positional_names
-
-Visit = Callable[[str, Any], Any]
+from spmd._tree import Opened, leaves, map_leaves, open_builtin, open_mapping, positional_names
 
 
 def state_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -38,64 +36,57 @@ def _key_of(entry: Any) -> object:
     return next((getattr(entry, n) for n in ("idx", "key", "name") if hasattr(entry, n)), entry)
 
 
-def map_leaves(visit: Visit, tree: Any, path: str, depth: int = 0) -> Any:
-    """A copy of `tree` that holds `visit(path, leaf)` for each leaf.
-
-    It looks into all that PyTorch's pytrees do, and into any other dataclass or mapping.
-    """
-    if depth > MAX_DEPTH:
-        raise ShardingError(
-            f"{path[:60]}... nests over {MAX_DEPTH} levels deep; does it contain itself?"
-        )
-
-    def child(key: object, value: Any) -> Any:
-        return map_leaves(visit, value, child_path(path, key), depth + 1)
-
-    if isinstance(tree, torch.Tensor):
-        return visit(path, tree)
-    if type(tree) in (list, tuple):
-        return type(tree)(child(index, value) for index, value in enumerate(tree))
+def _open_pytree(tree: Any) -> Opened | None:
     values, structure = pytree.tree_flatten(tree, is_leaf=lambda node: node is not tree)
-    if not structure.is_leaf():
-        try:
-            items, _ = pytree.tree_flatten_with_path(tree, is_leaf=lambda node: node is not tree)
-            keys = [_key_of(steps[-1]) for steps, _ in items]
-        except ValueError:  # The class was registered without its keys.
-            keys = list(tree if isinstance(tree, Mapping) else range(len(values)))
-        children = [child(key, value) for key, value in zip(keys, values, strict=True)]
-        return pytree.tree_unflatten(children, structure)
-    if isinstance(tree, MutableMapping):
-        mapped = copy.copy(tree)
-        for key, value in tree.items():
-            mapped[key] = child(key, value)
-        return mapped
-    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+    if structure.is_leaf():
+        return None
+    try:
+        items, _ = pytree.tree_flatten_with_path(tree, is_leaf=lambda node: node is not tree)
+        keys = [_key_of(steps[-1]) for steps, _ in items]
+    except ValueError:  # The class was registered without its keys.
+        keys = list(tree if isinstance(tree, Mapping) else range(len(values)))
+    return Opened(keys, values, structure.unflatten)
+
+
+def _open_dataclass(tree: Any) -> Opened:
+    names = [field.name for field in dataclasses.fields(tree)]
+
+    def rebuild(children: list[Any]) -> Any:
         filled = copy.copy(tree)
-        for field in dataclasses.fields(tree):  # The class may be frozen.
-            object.__setattr__(filled, field.name, child(field.name, getattr(tree, field.name)))
+        for name, child in zip(names, children, strict=True):
+            object.__setattr__(filled, name, child)  # The class may be frozen.
         return filled
-    return visit(path, tree)
+
+    return Opened(names, [getattr(tree, name) for name in names], rebuild)
+
+
+def _open(tree: Any) -> Opened | None:
+    """Opens all that PyTorch's pytrees do, and any other dataclass or mapping."""
+    if isinstance(tree, torch.Tensor):
+        return None
+    if type(tree) in (list, tuple):
+        return open_builtin(tree)
+    if (opened := _open_pytree(tree)) is not None:
+        return opened
+    if isinstance(tree, MutableMapping):
+        return open_mapping(tree, tree)
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        return _open_dataclass(tree)
+    return None
 
 
 def map_tensors(convert: Callable[[torch.Tensor], Any], tree: Any) -> Any:
-    return map_leaves(lambda _, x: convert(x) if isinstance(x, torch.Tensor) else x, tree, "")
+    return map_leaves(lambda _, x: convert(x) if torch.is_tensor(x) else x, tree, "", _open)
 
 
 def named_leaves(tree: Any, path: str) -> list[tuple[str, Any]]:
-    found: list[tuple[str, Any]] = []
-
-    def visit(name: str, leaf: Any) -> Any:
-        found.append((name, leaf))
-        return leaf
-
-    map_leaves(visit, tree, path)
-    return found
+    return leaves(tree, path, _open)
 
 
 def split_arguments(
     signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-    """A call's tensors and its other leaves, each by its path, in the order of `map_leaves`."""
+    """A call's tensors and its other leaves, each by its path, in the order of `map_tensors`."""
     tensors, settings = {}, {}
     arguments = [*zip(positional_names(signature, args, kwargs), args, strict=True)]
     for name, argument in (*arguments, *kwargs.items()):

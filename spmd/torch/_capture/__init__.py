@@ -7,7 +7,8 @@ traced.py        calls the module inside torch.export, under these watchers:
   guards.py        hooks, `.data` and randomness
   side_effects.py  Python state, which python_state.py finds and holders.py reads
 aliases.py       keeps values shared, and gradients apart, across `detach`
-export.py        has PyTorch turn the ops into pure ones
+export.py        runs the export, and explains its failures
+decompose.py     has PyTorch turn the ops into pure ones
 importer.py      adds those to the graph
 build.py         runs all that, and records the graph's origin.py
 """

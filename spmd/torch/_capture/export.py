@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+import gc
 import logging
 import traceback
 import warnings
@@ -14,17 +14,24 @@ from unittest import mock
 
 import torch
 
-from spmd._core import ShardingError, contains_spmd_rule
+from spmd._core import ShardingError
 from spmd._tree import signature_of
+from spmd.torch._capture.decompose import decompose
 from spmd.torch._capture.traced import Findings, TracedCall
 from spmd.torch._faults import Fault, defining_line, format_line, is_model_code
 from spmd.torch._module import split_arguments
 
 
-@functools.cache
-def _decompositions() -> dict[Any, Any]:
-    table = torch.export.default_decompositions()
-    return {op: function for op, function in table.items() if op.namespace == "aten"}
+@contextlib.contextmanager
+def _without_collecting_garbage() -> Iterator[None]:
+    """Tracing makes many objects that live to its end, and each collection would walk them all."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @contextlib.contextmanager
@@ -53,15 +60,14 @@ def _untie(program: Any) -> None:
 
 def export_ops(module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> Any:
     """A program of pure ops. Those with no rule are split into simpler ones where PyTorch can."""
-    table = {op: f for op, f in _decompositions().items() if not contains_spmd_rule(str(op))}
-    with _quietly(), torch.random.fork_rng(devices=[]):
+    with _quietly(), _without_collecting_garbage(), torch.random.fork_rng(devices=[]):
         with torch.inference_mode(False), torch.enable_grad():
             # Export would merge arguments that are one tensor, as input_ids and labels often are.
             copies = tuple(t.detach().clone().requires_grad_(t.requires_grad) for t in tensors)
             program = torch.export.export(module, copies, strict=False)
         _untie(program)
         with torch.inference_mode(False), torch.no_grad():  # The ops now state the gradient flow.
-            return program.run_decompositions(table)
+            return decompose(program)
 
 
 def export_call(

@@ -33,6 +33,15 @@ def _generator_state(generator: Any) -> Any:
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
+def _frozen(state: Any) -> Any:
+    """A generator's state as text. NumPy is slow to print an array, so those go as bytes."""
+    if isinstance(state, dict):
+        return _frozen(tuple(state.items()))
+    if isinstance(state, tuple):
+        return repr([_frozen(part) for part in state])
+    return state.tobytes() if isinstance(state, np.ndarray) else state
+
+
 def _set_generator_state(generator: Any, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
@@ -61,7 +70,7 @@ class Holder:
     def read(self) -> dict[Any, Any]:
         target = self.target
         if isinstance(target, GENERATORS):
-            return {None: repr(_generator_state(target))}
+            return {None: _frozen(_generator_state(target))}
         if isinstance(target, np.ndarray):
             return {None: hashlib.sha256(target.tobytes()).digest()}
         if isinstance(target, torch.Tensor):
