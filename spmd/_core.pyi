@@ -71,6 +71,8 @@ class DistTensorSpec(_AttrViews):
     @property
     def _reduced(self) -> DistTensorSpec: ...
     @property
+    def _blocks_gradients(self) -> bool: ...
+    @property
     def _cuts(self) -> list[tuple[int, int, int]]: ...  # Dim, axis, and blocks outside it.
     def _runs(self, rank: int) -> list[list[tuple[int, int]]]: ...
     def _placed(self, mesh: ProcessMesh, layout: Any) -> DistTensorSpec: ...
@@ -93,7 +95,15 @@ class Collective:
     @property
     def reason(self) -> str: ...
 
+class LocalFactors:
+    is_cut: bool
+    size: int
+    global_size: int
+    offset: int
+    dims: tuple[int, ...]
+
 class Shard:
+    _kernel_options: dict[str, Any]
     _index: int
     _empty_reduction: _Reduction | None
     def is_cut(self, factor: str) -> bool: ...
@@ -101,7 +111,6 @@ class Shard:
     def offset(self, factor: str) -> int: ...
     def global_size(self, factor: str) -> int: ...
     def _input_shape(self, input: int) -> list[int]: ...
-    def _dims(self, factor: str) -> tuple[int, ...]: ...
 
 class Inference:
     _name: str
@@ -112,7 +121,8 @@ class Inference:
     _placeholders: list[bool]
     _unread: list[bool]
     _gradient_specs: tuple[list[DistTensorSpec], list[DistTensorSpec]]
-    _kernel: tuple[str, list[int]] | None
+    _kernel: str | None
+    _blocks_gradients: bool
     _signature: tuple[Any, ...]
     _has_addend: bool
     _is_in_place: bool

@@ -90,7 +90,8 @@ class PyBuilder {
     const auto add = [&](int64_t length) {
       const Factor factor = builder().Add(text, kind, length, ToReduceOp(op));
       builder_.info(factor).needs_contiguous |= ToFlag(contiguous, "contiguous");
-      if (kind == FactorKind::kStat || kind == FactorKind::kLookup) special_.push_back(factor);
+      if (kind == FactorKind::kStat || kind == FactorKind::kLookup)
+        needing_kernel_.push_back(factor);
       return PyFactor{token_, factor};
     };
     if (size.is_none()) return py::cast(add(SignatureBuilder::kUnsized));
@@ -136,7 +137,7 @@ class PyBuilder {
   }
 
   PySignature Build() {
-    if (!special_.empty()) builder().Kernel("custom", special_);
+    if (!needing_kernel_.empty()) builder().Kernel(Cat("custom:", call_->name()), needing_kernel_);
     SignatureBuilder& open = builder();
     is_built_ = true;
     return {call_, open.Build()};
@@ -146,7 +147,7 @@ class PyBuilder {
   std::shared_ptr<const OpCall> call_;
   SignatureBuilder builder_;
   std::shared_ptr<const void> token_ = std::make_shared<char>();  // Tells its factors from others'.
-  Factors special_;  // Those whose cuts need a sharded kernel.
+  Factors needing_kernel_;                                        // The stat and lookup factors.
   bool is_built_ = false;
 };
 

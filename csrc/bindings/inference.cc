@@ -120,15 +120,14 @@ py::list Operands(const PyInference& self) {
   return operands;
 }
 
-// (name, options) of the sharded kernel that this strategy calls for, or None.
-py::object KernelOf(const PyInference& self) {
-  const KernelChoice& kernel = self.sharded.op->sig.kernel;
-  for (const Cut& cut : self.sharded.strategy.factors.cuts) {
-    if (kernel.factors.contains(cut.dim) && self.sharded.mesh->size(cut.axis) > 1) {
-      return py::make_tuple(kernel.name.view(), ToList(kernel.options));
-    }
-  }
-  return py::none();
+py::object KernelName(const PyInference& self) {
+  const KernelChoice* kernel = self.sharded.kernel();
+  return kernel ? py::cast(kernel->name) : py::none();
+}
+
+bool BlocksGradients(const PyInference& self) {
+  const auto& [op, mesh, strategy] = self.sharded;
+  return !AxesThatBlockGradients(op->sig, strategy, *mesh).empty();
 }
 
 py::list Placeholders(const PyInference& self) {
@@ -242,7 +241,8 @@ void BindInference(py::module_& module) {
       .def_property_readonly("_parameters", &Parameters)
       .def_property_readonly("_operands", &Operands)
       .def_property_readonly("_signature", &SignatureOf)
-      .def_property_readonly("_kernel", &KernelOf)
+      .def_property_readonly("_kernel", &KernelName)
+      .def_property_readonly("_blocks_gradients", &BlocksGradients)
       .def_property_readonly("_placeholders", &Placeholders)
       .def_property_readonly("_unread", &Unread)
       .def_property_readonly("_gradient_specs", &GradientSpecs)

@@ -146,7 +146,7 @@ class PaddleCall : public SpecCall {
 
   // Paddle passes an optional tensor that is absent as one of shape [] or [0].
   bool IsAbsent(int i) const {
-    if (schema_.is_aten || i >= std::ssize(schema_.params)) return false;
+    if (!schema_.takes_empty_as_absent || i >= std::ssize(schema_.params)) return false;
     if (schema_.params[i].type != ParamType::kTensor || !schema_.params[i].takes_none) return false;
     const PySpec* spec = As<PySpec>(positional_[i]);
     return spec && (spec->type.shape.empty() || spec->type.shape == Shape{0});
@@ -187,8 +187,8 @@ Answer AnswerCall(RulePtr rule, bool is_backward, const FastArguments& args) {
   const Op op(std::move(rule), call.arguments());
   const auto layouts = is_backward ? call.OutputLayouts(op) : call.Layouts(op);
   const Mesh& mesh = *call.mesh(op);
-  if (is_backward) return call.Reply(op, InferBackward(op.sig, mesh, layouts), {});
-  return call.Reply(op, InferForward(op.call, op.sig, mesh, layouts), layouts);
+  if (is_backward) return call.Reply(op, InferBackward(op, mesh, layouts), {});
+  return call.Reply(op, InferForward(op, mesh, layouts), layouts);
 }
 
 }  // namespace spmd::python

@@ -2,6 +2,7 @@
 #include "bindings/fast.h"
 #include "layout/geometry.h"
 #include "layout/text.h"
+#include "rule/strategy.h"
 
 namespace spmd::python {
 namespace {
@@ -256,6 +257,11 @@ Made by mesh.spec("f32[8@dp, 16]"), DistTensorSpec(shape, dist_attr) or DistTens
                              [](const PySpec& self) { return PyMesh{self.Checked().mesh}; })
       .def_property_readonly("_cuts",
                              [](const PySpec& self) { return CutsToPython(self.Checked().layout); })
+      .def_property_readonly("_blocks_gradients",
+                             [](const PySpec& self) {
+                               const Spec spec = self.Checked();
+                               return !AxesThatBlockGradients(spec.layout, *spec.mesh).empty();
+                             })
       .def("_runs", &Runs)
       .def("_placed", &Place)
       .def("__repr__", [](const PySpec& self) {

@@ -64,7 +64,8 @@ Signature Attention(const OpCall& op) {
   if (op.Bool("is_causal")) {
     // PyTorch takes a mask as well only if the values are as wide as the keys.
     sig.Kernel("causal_attention",
-               op.has_input("attn_mask") ? Factors{queries, values} : Factors{queries});
+               op.has_input("attn_mask") ? Factors{queries, values} : Factors{queries},
+               {{"queries", queries}});
   }
   if (drops) sig.Random();
   return sig.Build();
@@ -77,7 +78,6 @@ Signature FlashAttention(const OpCall& op) {
   const Factor batch = sig.Map("batch"), keys = sig.Whole(), features = sig.Whole();
   const auto [heads, kv_heads] = Heads(sig, q.size(2), k.size(2));
   const Factor queries = op.Bool("causal") ? sig.Whole() : Queries(sig, false);
-  sig.info(queries).stock_kernel = false;
   const bool drops = op.Number("dropout") > 0 && !op.Bool("is_test");
   const Factor values =
       drops ? sig.Whole() : sig.Stat("values");  // The scores do not depend on it.
@@ -95,6 +95,8 @@ Signature FlashAttention(const OpCall& op) {
   if (drops) sig.Random();
   return sig.Build();
 }
+
+constexpr PaddlePolicy kFlashAttentionPolicy = {.cuts = {{"queries", kReshard}}};
 
 // Rotates q, k and v, of shape [batch, positions, heads, features], by angles that depend on the
 // position. Positions can be cut when the angles or their ids come as inputs.
@@ -141,7 +143,7 @@ void AddAttentionRules(Registry& rules) {
             "Tensor q, Tensor k, Tensor v, Tensor? fixed_seed_offset, Tensor? attn_mask, "
             "float dropout=0, bool causal=False, bool return_softmax=False, bool is_test=False, "
             "str? rng_name",
-            FlashAttention);
+            FlashAttention, kFlashAttentionPolicy);
   rules.Add("fused_rotary_position_embedding",
             "Tensor q, Tensor? k, Tensor? v, Tensor? sin, Tensor? cos, Tensor? position_ids, "
             "bool use_neox_rotary_style=True, bool time_major=False, float rotary_emb_base=10000",

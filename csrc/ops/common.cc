@@ -66,7 +66,9 @@ Factor Rows(SignatureBuilder& sig, const Operand& table, int dim) {
 
 void LookupKernel(SignatureBuilder& sig, Factor rows, const Operand& ids, int first_dim,
                   bool wraps) {
-  sig.Kernel("lookup", {rows}, {ids.index, first_dim, wraps});
+  sig.Kernel(
+      "lookup", {rows},
+      {{"rows", rows}, {"ids_input", ids.index}, {"first_dim", first_dim}, {"wraps", wraps}});
 }
 
 void CheckIndices(const OpCall& op, const Operand& indices) {
@@ -104,6 +106,12 @@ DType ResultType(const OpCall& op) {
 DType AtLeastFloat(DType dtype) { return IsExact(dtype) ? DType::kF32 : dtype; }
 
 DType StatisticType(DType dtype) { return Promote(dtype, DType::kF32); }
+
+Ints NamedDims(const OpCall& op, int rank, EmptyDims empty) {
+  const Ints dims = op.DimList("dim", rank);
+  const bool means_all = !op.has_attr("dim") || (dims.empty() && empty == EmptyDims::kMeanAll);
+  return means_all ? Range(0, rank) : dims;
+}
 
 Ints PerDim(const OpCall& op, std::string_view param, int count, int64_t fallback, int64_t least) {
   constexpr int64_t kLargest = int64_t{1} << 31;

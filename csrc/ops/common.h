@@ -9,6 +9,7 @@ namespace spmd {
 
 using enum FactorKind;
 using enum ReduceOp;
+using enum PaddlePolicy::Action;
 
 // Binds every input to the dims that they all broadcast to.
 Factors BroadcastAll(SignatureBuilder& sig, const OpCall& op);
@@ -31,9 +32,11 @@ void LinearInAll(SignatureBuilder& sig, const OpCall& op, ReduceOps ops = Reduce
 void MaskedOutput(SignatureBuilder& sig, const OpCall& op, int index, const char* name,
                   const Factors& dims);
 
-// A dim of a table that ids index: rank by rank, unless zeros cannot stand for what others hold.
+// The dim of a table that ids index. It is a lookup factor, unless the table holds bools, for which
+// the zeros that a rank gives for others' rows cannot be summed away.
 Factor Rows(SignatureBuilder& sig, const Operand& table, int dim);
-// The ids' dims start at `first_dim` in the output. `wraps` lets negative ids count from the end.
+// Calls for the masked lookup when `rows` is cut. The ids' dims start at `first_dim` in the output.
+// `wraps` lets negative ids count from the end.
 void LookupKernel(SignatureBuilder& sig, Factor rows, const Operand& ids, int first_dim,
                   bool wraps = false);
 void CheckIndices(const OpCall& op, const Operand& indices);
@@ -48,6 +51,11 @@ DType StatisticType(DType dtype);
 Ints PerDim(const OpCall& op, std::string_view param, int count, int64_t fallback, int64_t least);
 // An int attr that must lie in [least, kMaxElements].
 int64_t IntAtLeast(const OpCall& op, std::string_view param, int64_t least, int64_t fallback = 0);
+
+// What an empty list of dims stands for, on which frameworks differ. None always means all dims.
+enum class EmptyDims { kMeanAll, kMeanNone };
+// The dims that the attr "dim" names, of a tensor of this rank.
+Ints NamedDims(const OpCall& op, int rank, EmptyDims empty);
 
 // Fixes a rule's further arguments, to register one function under several meanings.
 template <class... Params, class... Args>

@@ -3,14 +3,17 @@
 namespace spmd {
 namespace {
 
+enum BatchDim { kRequired, kOptional };
+
 // The factors of a convolution. Channels are [groups, channels in a group]. A window needs its
 // neighbours, so a spatial dim can be cut only where the window is a single element.
 struct Convolving {
   // `batch_kind`, `in_kind` and `out_kind` say what a cut of each does to the outputs.
-  Convolving(SignatureBuilder& sig, const OpCall& op, bool is_transposed, FactorKind batch_kind,
-             FactorKind in_kind, FactorKind out_kind) {
-    const Operand &weight = op.input("weight", 3),
-                  &input = op.input("x", weight.rank() - op.schema().is_aten, weight.rank());
+  Convolving(SignatureBuilder& sig, const OpCall& op, bool is_transposed, BatchDim batch_dim,
+             FactorKind batch_kind, FactorKind in_kind, FactorKind out_kind) {
+    const Operand& weight = op.input("weight", 3);
+    const int least_rank = batch_dim == kOptional ? weight.rank() - 1 : weight.rank();
+    const Operand& input = op.input("x", least_rank, weight.rank());
     const int count = weight.rank() - 2;
     const int64_t group_count = IntAtLeast(op, "groups", 1, 1);
     if (weight.size(0) > 0 && weight.size(0) % group_count != 0) {
@@ -27,7 +30,6 @@ struct Convolving {
     const Factor all_in = sig.Product({groups, in});
     all_out = sig.Product({groups, out});
     sig.Bind("groups", [groups](const Shard& shard) { return shard.size(groups); });
-    sig.info(groups).stock_kernel = false;
 
     const bool channels_last = op.Str("data_format").ends_with("C");
     const Ints stride = PerDim(op, "stride", count, 1, 1),
@@ -79,14 +81,15 @@ struct Convolving {
   Factor in, all_out;
 };
 
-Signature Convolution(const OpCall& op, bool is_transposed) {
+Signature Convolution(const OpCall& op, bool is_transposed, BatchDim batch_dim) {
   SignatureBuilder sig(op);
-  const Convolving conv(sig, op, op.Bool("transposed", is_transposed), kMap, kReduce, kMap);
+  const Convolving conv(sig, op, op.Bool("transposed", is_transposed), batch_dim, kMap, kReduce,
+                        kMap);
   sig.Output("out", conv.y);
   sig.Multiplies({op.Bool("transposed", is_transposed) ? conv.x : conv.y, conv.filter.from(1)});
   if (op.has_input("bias")) {
     sig.Addend("bias", {conv.all_out});
-    sig.Kernel("convolution", {conv.in});
+    sig.Kernel("convolution", {conv.in}, {{"in_channels", conv.in}});
   }
   sig.LinearIn({"x"});
   sig.LinearIn({"weight"});
@@ -96,7 +99,7 @@ Signature Convolution(const OpCall& op, bool is_transposed) {
 // The bias's gradient does not depend on the input channels, so it is replicated over their cuts.
 Signature ConvolutionBackward(const OpCall& op) {
   SignatureBuilder sig(op);
-  const Convolving conv(sig, op, op.Bool("transposed"), kReduce, kStat, kReduce);
+  const Convolving conv(sig, op, op.Bool("transposed"), kOptional, kReduce, kStat, kReduce);
   sig.Input("grad_output", conv.y);
   MaskedOutput(sig, op, 0, "grad_input", conv.x);
   MaskedOutput(sig, op, 1, "grad_weight", conv.filter);
@@ -106,41 +109,45 @@ Signature ConvolutionBackward(const OpCall& op) {
   return sig.Build();
 }
 
+// A stock kernel would be told the global number of groups.
+constexpr PaddlePolicy kConvolutionPolicy = {.cuts = {{"groups", kReshard}}};
+
 }  // namespace
 
 void AddConvolutionRules(Registry& rules) {
-  const auto plain = With(Convolution, false), transposed = With(Convolution, true);
   const std::string filtered =
       "Tensor input, Tensor weight|filter, int[] stride|strides=[1], int[] padding|paddings=[0], ";
   const std::string algorithm = "str padding_algorithm=EXPLICIT, ",
                     dilations = "int[] dilation|dilations=[1], ";
   rules.Add("conv2d", filtered + algorithm + dilations + "int groups=1, str data_format=NCHW",
-            plain);
+            With(Convolution, false, kRequired), kConvolutionPolicy);
   rules.Add("depthwise_conv2d",
-            filtered + algorithm + "int groups=1, " + dilations + "str data_format=NCHW", plain);
+            filtered + algorithm + "int groups=1, " + dilations + "str data_format=NCHW",
+            With(Convolution, false, kRequired), kConvolutionPolicy);
   rules.Add("conv3d", filtered + algorithm + "int groups=1, " + dilations + "str data_format=NCDHW",
-            plain);
+            With(Convolution, false, kRequired), kConvolutionPolicy);
   rules.Add("conv2d_transpose",
             filtered + "int[] output_padding=[], int[] output_size=[], " + algorithm +
                 "int groups=1, " + dilations + "str data_format=NCHW",
-            transposed);
+            With(Convolution, true, kRequired), kConvolutionPolicy);
 
   const std::string biased = "Tensor input, Tensor weight, Tensor? bias, int[] stride=[1], ";
   for (const char* padding : {"int[] padding=[0]", "str padding"}) {
     rules.Aten("conv1d conv2d conv3d", biased + padding + ", int[] dilation=[1], int groups=1",
-               plain);
+               With(Convolution, false, kOptional), kConvolutionPolicy);
   }
   rules.Aten(
       "conv_transpose1d conv_transpose2d conv_transpose3d",
       biased + "int[] padding=[0], int[] output_padding=[0], int groups=1, int[] dilation=[1]",
-      transposed);
+      With(Convolution, true, kOptional), kConvolutionPolicy);
   const std::string general =
       "int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups";
-  rules.Aten("convolution", biased + general, plain);
+  rules.Aten("convolution", biased + general, With(Convolution, false, kOptional),
+             kConvolutionPolicy);
   rules.Aten("convolution_backward",
              "Tensor grad_output, Tensor input, Tensor weight, int[]? bias_sizes, int[] stride, " +
                  general + ", int[] output_mask",
-             ConvolutionBackward);
+             ConvolutionBackward, kConvolutionPolicy);
 }
 
 }  // namespace spmd

@@ -53,7 +53,7 @@ Signature Linspace(const OpCall& op) {
   return Positional(op, {IntAtLeast(op, "steps", 0)}, DType::kF32);
 }
 
-Signature OneHot(const OpCall& op) {
+Signature OneHot(const OpCall& op, DType dtype) {
   const Operand& x = op.input("x");
   CheckIndices(op, x);
   const int64_t classes = IntAtLeast(op, "num_classes", kUnknownSize);
@@ -61,14 +61,14 @@ Signature OneHot(const OpCall& op) {
   // With no number given, the largest id of all decides it.
   const Factors dims = sig.Add("d", classes < 0 ? kWhole : kMap, x.shape());
   sig.Input(x, dims);
-  sig.Output("out", {dims, sig.Whole(classes)}, op.schema().is_aten ? DType::kI64 : DType::kF32);
+  sig.Output("out", {dims, sig.Whole(classes)}, dtype);
   return sig.Build();
 }
 
 }  // namespace
 
 void AddCreationRules(Registry& rules) {
-  rules.Add("one_hot", "Tensor x, int num_classes", OneHot);
+  rules.Add("one_hot", "Tensor x, int num_classes", With(OneHot, DType::kF32));
 
   const auto filled = With(Filled, DType::kF32, false);
   rules.Aten("empty ones zeros", "int[] size, dtype? dtype", filled);
@@ -86,7 +86,7 @@ void AddCreationRules(Registry& rules) {
   rules.Aten("arange", "Scalar start, Scalar end, Scalar step=1, dtype? dtype", Arange);
   rules.Aten("eye", "int n, int? m, dtype? dtype", Eye);
   rules.Aten("linspace", "Scalar start, Scalar end, int steps, dtype? dtype", Linspace);
-  rules.Aten("one_hot", "Tensor self, int num_classes=-1", OneHot);
+  rules.Aten("one_hot", "Tensor self, int num_classes=-1", With(OneHot, DType::kI64));
 }
 
 }  // namespace spmd

@@ -3,9 +3,24 @@
 namespace spmd {
 namespace {
 
-// The values are the "cross_entropy" kernel's options.
+// What x holds.
 enum Scores { kLogits, kLogProbabilities, kProbabilities };
+constexpr const char* kScoreNames[] = {"logits", "log_probabilities", "probabilities"};
+
+// As ATen numbers them.
 enum Reduction { kNoReduction, kMean, kTotal };
+constexpr const char* kReductionNames[] = {"none", "mean", "sum"};
+
+// A mean needs the kernel for a cut batch too, since it divides by a count over all ranks.
+void LossKernel(SignatureBuilder& sig, Factor classes, const Factors& batch, Scores scores,
+                bool is_soft, Reduction reduction) {
+  sig.Kernel("cross_entropy", reduction == kMean ? Factors{batch, classes} : Factors{classes},
+             {{"classes", classes},
+              {"batch", batch},
+              {"scores", kScoreNames[scores]},
+              {"is_soft", is_soft},
+              {"reduction", kReductionNames[reduction]}});
+}
 
 // Over cut classes, each sample's largest logit is combined first, and then its sums: of the
 // exponentials, of the labelled scores, and `extra_sums` more where labels carry weights.
@@ -41,20 +56,35 @@ Signature SoftmaxCrossEntropy(const OpCall& op) {
   sig.Output("loss", per_sample, x.dtype());
   const Scores scores = use_softmax ? kLogits : kProbabilities;
   CombineClasses(sig, classes, batch, scores, is_soft, ResultType(op));
-  sig.Kernel("cross_entropy", {classes}, {scores, is_soft, kNoReduction});
-
-  FactorInfo& info = sig.info(classes);
-  if (axis != x.rank() - 1) {
-    info.refusal = "Paddle's kernel can cut the softmax axis only if it is the last";
-  }
-  if (!use_softmax) {
-    info.refusal = "Paddle's kernel cannot cut the softmax axis with use_softmax=False";
-  }
-  if (is_soft) info.refusal = "Paddle's kernel cannot cut the softmax axis with soft_label=True";
-  info.stock_kernel = !info.refusal;
-  sig.paddle().last_operand_first = true;
+  LossKernel(sig, classes, batch, scores, is_soft, kNoReduction);
   return sig.Build();
 }
+
+bool HasSoftLabels(const Op& op) { return op.call.Bool("soft_label"); }
+bool SkipsSoftmax(const Op& op) { return !op.call.Bool("use_softmax", true); }
+bool AxisIsNotLast(const Op& op) {
+  const int rank = op.call.input("x").rank();
+  return op.call.Dim("axis", rank, -1) != rank - 1;
+}
+
+// For cut classes, Paddle switches to c_softmax_with_cross_entropy, which takes only the usual
+// case.
+constexpr PaddlePolicy kSoftmaxCrossEntropyPolicy = {
+    .cuts = {{.factor = "classes",
+              .action = kRefuse,
+              .when = HasSoftLabels,
+              .reason = "Paddle's kernel cannot cut the softmax axis with soft_label=True"},
+             {.factor = "classes",
+              .action = kRefuse,
+              .when = SkipsSoftmax,
+              .reason = "Paddle's kernel cannot cut the softmax axis with use_softmax=False"},
+             {.factor = "classes",
+              .action = kRefuse,
+              .when = AxisIsNotLast,
+              .reason = "Paddle's kernel can cut the softmax axis only if it is the last"},
+             {.factor = "classes", .action = kKeep}},
+    .last_output_first = true,
+};
 
 Reduction ReductionOf(const OpCall& op) {
   const int64_t reduction = op.Int("reduction");
@@ -92,8 +122,7 @@ Signature ClassLoss(const OpCall& op, Scores scores) {
   if (!is_soft) sig.cost().saves = OpCost::kIndices;
   if (scores == kLogits) sig.SavesCopy(x, x.dtype());  // The log-probabilities.
   sig.cost().needs_scratch = true;
-  sig.Kernel("cross_entropy", reduction == kMean ? dims : Factors{classes},
-             {scores, is_soft, reduction});
+  LossKernel(sig, classes, samples, scores, is_soft, reduction);
   return sig.Build();
 }
 
@@ -104,7 +133,7 @@ Signature ElementwiseLoss(const OpCall& op) {
   const Factors dims = BroadcastAll(sig, op);
   for (Factor factor : dims) sig.info(factor).kind = reduction ? kReduce : kMap;
   sig.Output("loss", reduction ? Factors() : dims, RealPart(ResultType(op)));
-  if (reduction == kMean) sig.Kernel("mean_loss", dims);
+  if (reduction == kMean) sig.Kernel("mean_loss", dims, {{"elements", dims}});
   return sig.Build();
 }
 
@@ -114,11 +143,11 @@ void AddCrossEntropyRules(Registry& rules) {
   rules.Add("cross_entropy_with_softmax softmax_with_cross_entropy",
             "Tensor x, Tensor label, bool soft_label=False, bool use_softmax=True, "
             "bool numeric_stable_mode=True, int ignore_index=-100, int axis=-1",
-            SoftmaxCrossEntropy);
+            SoftmaxCrossEntropy, kSoftmaxCrossEntropyPolicy);
   rules.Add(
       "c_softmax_with_cross_entropy",
       "Tensor x, Tensor label, int ignore_index=-100, int rank=0, int nranks=1, int ring_id=0",
-      SoftmaxCrossEntropy);
+      SoftmaxCrossEntropy, kSoftmaxCrossEntropyPolicy);
 
   const std::string classes =
       "Tensor self, Tensor label|target, Tensor? weight, int reduction=1, int ignore_index=-100";

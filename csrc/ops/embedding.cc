@@ -33,12 +33,24 @@ Signature Embedding(const OpCall& op) {
       return local >= 0 && local < shard.size(rows) ? local : -1;
     });
   }
-
-  sig.info(rows).stock_kernel = true;  // Paddle switches to c_embedding, which lacks these two.
-  if (padding != -1) sig.info(rows).refusal = "Paddle's kernel for cut rows takes no padding_idx";
-  if (op.Bool("sparse")) sig.info(rows).refusal = "Paddle's kernel for cut rows cannot be sparse";
   return sig.Build();
 }
+
+bool IsSparse(const Op& op) { return op.call.Bool("sparse"); }
+bool HasPaddingRow(const Op& op) { return op.call.Int("padding_idx", -1) != -1; }
+
+// For cut rows, Paddle switches to c_embedding, which lacks two of the options.
+constexpr PaddlePolicy kEmbeddingPolicy = {
+    .cuts = {{.factor = "rows",
+              .action = kRefuse,
+              .when = IsSparse,
+              .reason = "Paddle's kernel for cut rows cannot be sparse"},
+             {.factor = "rows",
+              .action = kRefuse,
+              .when = HasPaddingRow,
+              .reason = "Paddle's kernel for cut rows takes no padding_idx"},
+             {.factor = "rows", .action = kKeep}},
+};
 
 // out[r, c] = sum of grad[..., c] where ids[...] is r.
 Signature EmbeddingBackward(const OpCall& op) {
@@ -81,13 +93,13 @@ Signature EmbeddingBag(const OpCall& op) {
 void AddEmbeddingRules(Registry& rules) {
   rules.Add("embedding lookup_table_v2",
             "Tensor ids|x, Tensor weight, int padding_idx=-1, bool sparse|is_sparse|sparse=False",
-            Embedding);
+            Embedding, kEmbeddingPolicy);
   rules.Add("c_embedding", "Tensor weight, Tensor ids|x, int start_index=0, int vocab_size=-1",
-            Embedding);
+            Embedding, kEmbeddingPolicy);
   rules.Aten("embedding",
              "Tensor weight, Tensor ids|indices, int padding_idx=-1, "
              "bool scale_grad_by_freq=False, bool sparse=False",
-             Embedding);
+             Embedding, kEmbeddingPolicy);
   rules.Aten("embedding_dense_backward",
              "Tensor grad_output, Tensor indices, int num_weights, int padding_idx, "
              "bool scale_grad_by_freq",

@@ -39,10 +39,17 @@ Signature TakeAlong(const OpCall& op) {
   return sig.Build();
 }
 
-// out[i, j, k] = x[i, index[j], k], for dim 1. To Paddle, a 0-d index drops the dim.
-Signature IndexSelect(const OpCall& op) {
-  const Operand &x = op.input("x", !op.schema().is_aten),
-                &index = op.input("index", 0, op.schema().is_aten ? 1 : 2);
+// The ranks that one spelling of index_select takes.
+struct SelectForm {
+  int min_x_rank;
+  int max_index_rank;  // An index of rank 2 is a column, [n, 1].
+  bool scalar_index_keeps_dim;
+};
+
+// out[i, j, k] = x[i, index[j], k], for dim 1.
+Signature IndexSelect(const OpCall& op, SelectForm form) {
+  const Operand &x = op.input("x", form.min_x_rank),
+                &index = op.input("index", 0, form.max_index_rank);
   CheckIndices(op, index);
   const int dim = op.Dim("dim", x.rank());
   SignatureBuilder sig(op);
@@ -52,13 +59,12 @@ Signature IndexSelect(const OpCall& op) {
     return sig.Build();
   }
   const Factors dims = sig.Map("d", x.shape()).With(dim, Rows(sig, x, dim));
-  const Factors picked = index.rank() > 0      ? Factors{sig.Map("index")}
-                         : op.schema().is_aten ? Factors{sig.Whole(1)}
-                                               : Factors();
+  Factors index_dims, picked;
+  if (index.rank() > 0) index_dims = picked = {sig.Map("index")};
+  if (index.rank() == 0 && form.scalar_index_keeps_dim) picked = {sig.Whole(1)};
+  if (index.rank() == 2) index_dims.push_back(sig.Whole(1));
   sig.Input(x, dims);
-  sig.Input(index, index.rank() == 0   ? Factors()
-                   : index.rank() == 1 ? picked
-                                       : Factors{picked, sig.Whole(1)});
+  sig.Input(index, index_dims);
   sig.Output("out", {dims.slice(0, dim), picked, dims.from(dim + 1)}, x.dtype());
   sig.LinearIn({x}, ReduceOps::Any());
   if (index.rank() < 2) LookupKernel(sig, dims[dim], index, dim);
@@ -106,14 +112,20 @@ Signature ByCoordinates(const OpCall& op) {
 }  // namespace
 
 void AddGatherRules(Registry& rules) {
-  rules.Add("gather index_select", "Tensor x, Tensor index, int dim|axis=0", IndexSelect);
+  rules.Add(
+      "gather index_select", "Tensor x, Tensor index, int dim|axis=0",
+      With(IndexSelect,
+           SelectForm{.min_x_rank = 1, .max_index_rank = 2, .scalar_index_keeps_dim = false}));
   rules.Add("take_along_axis", "Tensor x|arr, Tensor index|indices, int dim|axis", Gather);
   rules.Add("gather_nd", "Tensor x, Tensor index", ByCoordinates);
   rules.Add("scatter_nd_add", "Tensor x, Tensor index, Tensor updates", ByCoordinates);
 
   rules.Aten("gather", "Tensor self, int dim, Tensor index, bool sparse_grad=False", Gather);
   rules.Aten("take_along_dim", "Tensor self, Tensor index|indices, int dim", TakeAlong);
-  rules.Aten("index_select", "Tensor self, int dim, Tensor index", IndexSelect);
+  rules.Aten(
+      "index_select", "Tensor self, int dim, Tensor index",
+      With(IndexSelect,
+           SelectForm{.min_x_rank = 0, .max_index_rank = 1, .scalar_index_keeps_dim = true}));
   rules.Aten("index _unsafe_index", "Tensor self, Tensor?[] indices", Index);
 }
 

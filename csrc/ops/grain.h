@@ -16,7 +16,6 @@ class Grain {
     for (int64_t length : lengths) size_ = length < 0 ? 1 : std::gcd(size_, length);
     if (size_ <= 1 || lengths.contains(kUnknownSize)) size_ = 1;
     factor_ = size_ == 1 ? sig.Whole(1) : sig.Map("grain", size_);
-    sig.info(factor_).stock_kernel = false;
   }
 
   Factor Dim(int64_t length) const {
@@ -38,5 +37,8 @@ class Grain {
   int64_t size_ = 0;
   Factor factor_;
 };
+
+// A stock kernel would take the pieces at their global lengths.
+inline constexpr PaddlePolicy kGrainPolicy = {.cuts = {{"grain", kReshard}}};
 
 }  // namespace spmd

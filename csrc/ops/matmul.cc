@@ -27,13 +27,22 @@ Signature Matmul(const OpCall& op, int x_rank, int y_rank) {
   } else {
     sig.info(k).kind = kWhole;
   }
-
-  for (Factor factor : batch) sig.info(factor).precedence = 3;
-  if (!m.empty()) sig.info(m[0]).precedence = n.empty() || sig.size(m[0]) >= sig.size(n[0]) ? 2 : 1;
-  if (!n.empty()) sig.info(n[0]).precedence = m.empty() || sig.size(m[0]) < sig.size(n[0]) ? 2 : 1;
-  sig.paddle().larger_axis_wins = true;
   return sig.Build();
 }
+
+bool HasMoreColumnsThanRows(const Op& op) {
+  const Shape& out = op.sig.outputs[0].type.shape;
+  return out.size() >= 2 && out.back() > out[out.size() - 2];
+}
+
+// The batch wins a mesh axis, then the larger of m and n, then the other, and k comes last.
+constexpr PaddlePolicy kMatmulPolicy = {
+    .cuts = {{.factor = "batch", .precedence = 4},
+             {.factor = "n", .when = HasMoreColumnsThanRows, .precedence = 3},
+             {.factor = "m", .precedence = 2},
+             {.factor = "n", .precedence = 1}},
+    .larger_axis_wins = true,
+};
 
 // out[..., n] = sum over k of x[..., k] * weight[n, k], plus bias[n].
 Signature Linear(const OpCall& op) {
@@ -63,7 +72,7 @@ Signature GroupedMatmul(const OpCall& op) {
     sig.Input(x, {experts, m, k});
     sig.Input(y, {experts, k, n});
     sig.Output("out", {experts, m, n}, op.Get("out_dtype", x.dtype()));
-    sig.Kernel("grouped_matmul", {m, n, k});
+    sig.Kernel("batched_matmul", {m, n, k});
   } else if (x.rank() == 2 && y.rank() == 3) {
     const Factor experts = sig.Lookup("experts");
     sig.info(m).needs_contiguous = true;
@@ -71,7 +80,7 @@ Signature GroupedMatmul(const OpCall& op) {
     sig.Input(y, {experts, k, n});
     sig.Input("offs", {sig.Whole(y.size(0))});
     sig.Output("out", {m, n}, op.Get("out_dtype", x.dtype()));
-    sig.Kernel("grouped_matmul", {experts, m, n, k});
+    sig.Kernel("grouped_matmul", {experts, m, n, k}, {{"experts", experts}, {"rows", m}});
     sig.Multiplies({m, n, k});
     sig.cost().multiplications.back().sorted_by = experts.id;
   } else {
@@ -111,28 +120,28 @@ void AddMatmulRules(Registry& rules) {
   rules.Add("matmul matmul_v2",
             "Tensor x, Tensor y, bool trans_x|transpose_x|trans_x=False, "
             "bool trans_y|transpose_y|trans_y=False",
-            With(Matmul, 0, 0));
-  rules.Add("bmm", "Tensor x, Tensor y", With(Matmul, 3, 3));
+            With(Matmul, 0, 0), kMatmulPolicy);
+  rules.Add("bmm", "Tensor x, Tensor y", With(Matmul, 3, 3), kMatmulPolicy);
   rules.Add("fused_gemm_epilogue",
             "Tensor x, Tensor y, Tensor bias, bool trans_x=False, bool trans_y=False, "
             "str activation=none",
-            With(Matmul, 0, 2));
+            With(Matmul, 0, 2), kMatmulPolicy);
   rules.Add("linear", "Tensor x, Tensor weight, Tensor? bias", Linear);
   rules.Add("linear_v2", "Tensor input, Tensor weight, Tensor bias, bool transpose_weight=False",
             Linear);
 
-  rules.Aten("matmul", "Tensor self, Tensor y|other", With(Matmul, 0, 0));
-  rules.Aten("mm", "Tensor self, Tensor y|mat2", With(Matmul, 2, 2));
-  rules.Aten("bmm", "Tensor self, Tensor y|mat2", With(Matmul, 3, 3));
-  rules.Aten("mv", "Tensor self, Tensor y|vec", With(Matmul, 2, 1));
-  rules.Aten("dot", "Tensor self, Tensor y|tensor", With(Matmul, 1, 1));
+  rules.Aten("matmul", "Tensor self, Tensor y|other", With(Matmul, 0, 0), kMatmulPolicy);
+  rules.Aten("mm", "Tensor self, Tensor y|mat2", With(Matmul, 2, 2), kMatmulPolicy);
+  rules.Aten("bmm", "Tensor self, Tensor y|mat2", With(Matmul, 3, 3), kMatmulPolicy);
+  rules.Aten("mv", "Tensor self, Tensor y|vec", With(Matmul, 2, 1), kMatmulPolicy);
+  rules.Aten("dot", "Tensor self, Tensor y|tensor", With(Matmul, 1, 1), kMatmulPolicy);
   const auto biased = [](std::string_view x, std::string_view y) {
     return Cat("Tensor bias|self, Tensor x|", x, ", Tensor y|", y,
                ", Scalar beta=1, Scalar alpha=1");
   };
-  rules.Aten("addmm", biased("mat1", "mat2"), With(Matmul, 2, 2));
-  rules.Aten("addmv", biased("mat", "vec"), With(Matmul, 2, 1));
-  rules.Aten("baddbmm", biased("batch1", "batch2"), With(Matmul, 3, 3));
+  rules.Aten("addmm", biased("mat1", "mat2"), With(Matmul, 2, 2), kMatmulPolicy);
+  rules.Aten("addmv", biased("mat", "vec"), With(Matmul, 2, 1), kMatmulPolicy);
+  rules.Aten("baddbmm", biased("batch1", "batch2"), With(Matmul, 3, 3), kMatmulPolicy);
   rules.Aten("linear", "Tensor input, Tensor weight, Tensor? bias", Linear);
   rules.Aten("_grouped_mm",
              "Tensor self, Tensor y|mat2, Tensor? offs, Tensor? bias, dtype? out_dtype",

@@ -16,13 +16,10 @@ Signature Softmax(const OpCall& op, bool takes_log) {
   const DType statistic = StatisticType(Promote(x.dtype(), dtype));
   sig.AllReduce("each row's maximum", axes, rows, kMax, statistic);
   sig.AllReduce("each row's sum of exponentials", axes, rows, kSum, statistic);
-  sig.Kernel("softmax", axes, {takes_log});
+  sig.Kernel("softmax", axes, {{"axis", axes}, {"takes_log", takes_log}});
   sig.cost().saves = OpCost::kOutput;
   return sig.Build();
 }
-
-// What a norm returns after its result. The values are the "normalize" kernel's option.
-enum Extras { kNone, kMeanAndInverseStd, kMeanAndVariance, kInverseStd };
 
 int FirstNormalizedDim(const OpCall& op, const Operand& x) {
   if (!op.has_attr("normalized_shape")) return op.Dim("begin_norm_axis", x.rank(), -1);
@@ -34,8 +31,14 @@ int FirstNormalizedDim(const OpCall& op, const Operand& x) {
   return first;
 }
 
-// Layer norm, or RMS norm, which does not subtract the mean.
-Signature LayerNorm(const OpCall& op, bool centers, Extras extras) {
+// How the spellings of layer norm and RMS norm differ.
+struct LayerNormForm {
+  bool centers;             // An RMS norm does not subtract the mean.
+  Names returns = {};       // The statistics of each row that follow the result.
+  bool keeps_dims = false;  // Whether those have size 1 in the normalised dims, or lack them.
+};
+
+Signature LayerNorm(const OpCall& op, const LayerNormForm& form) {
   const Operand& x = op.input("x", 1);
   const int first = FirstNormalizedDim(op, x);
   SignatureBuilder sig(op);
@@ -47,17 +50,13 @@ Signature LayerNorm(const OpCall& op, bool centers, Extras extras) {
               affine.rank() == 1 ? Factors{sig.Product(axes)} : axes);  // Paddle's are flat.
   }
   sig.Output("out", {rows, axes}, x.dtype());
-  const DType statistic = StatisticType(x.dtype());
-  const Factors per_row =
-      op.schema().is_aten ? Factors{rows, sig.Whole(Shape(axes.size(), 1))} : rows;
-  if (extras != kNone && centers) sig.Output("mean", per_row, statistic);
-  if (extras != kNone) {
-    sig.Output(extras == kMeanAndVariance ? "variance" : "inverse_std", per_row, statistic);
-  }
+  const Factors per_row = form.keeps_dims ? Factors{rows, sig.Whole(Shape(axes.size(), 1))} : rows;
+  for (const char* name : form.returns) sig.Output(name, per_row, StatisticType(x.dtype()));
   const DType widest = StatisticType(ResultType(op));
-  if (centers) sig.AllReduce("each row's sum", axes, rows, kSum, widest);
+  if (form.centers) sig.AllReduce("each row's sum", axes, rows, kSum, widest);
   sig.AllReduce("each row's sum of squares", axes, rows, kSum, widest);
-  sig.Kernel("normalize", axes, {centers, extras});
+  sig.Kernel("normalize", axes,
+             {{"axis", axes}, {"centers", form.centers}, {"returns", form.returns}});
   return sig.Build();
 }
 
@@ -91,17 +90,26 @@ int ChannelDim(const OpCall& op, const Operand& x) {
   return format.empty() || format.starts_with("NC") ? 1 : x.rank() - 1;
 }
 
-// The outputs after the result. The values are the "batch_norm" kernel's option.
-enum BatchExtras { kResultOnly, kSaved, kSavedThenRunning, kRunningThenSaved };
+// How the spellings of batch norm differ.
+struct BatchNormForm {
+  Names returns = {};  // The statistics of each channel that follow the result.
+  // How the running statistics are updated.
+  bool momentum_weighs_old = false;
+  bool variance_is_biased = false;
+};
+
+// Whether a batch norm takes its statistics from the batch. A spelling has either `training` or the
+// other three attrs.
+bool Trains(const OpCall& op) {
+  if (op.Bool("use_global_stats")) return false;
+  return op.Bool("training") || !op.Bool("is_test", true) || op.Bool("trainable_statistics");
+}
 
 // In training, statistics span every dim but the channels, and so every rank that holds a part.
-Signature BatchNorm(const OpCall& op, BatchExtras extras) {
+Signature BatchNorm(const OpCall& op, const BatchNormForm& form) {
   const Operand& x = op.input("x", 2);
   const int channel_dim = ChannelDim(op, x);
-  const bool is_paddle = !op.schema().is_aten;
-  const bool trains = is_paddle ? !op.Bool("use_global_stats") &&
-                                      (!op.Bool("is_test") || op.Bool("trainable_statistics"))
-                                : op.Bool("training");
+  const bool trains = Trains(op);
   SignatureBuilder sig(op);
   const Factor channels = sig.Map("channels");
   const Factors dims = sig.Add("axis", kStat, x.shape()).With(channel_dim, channels),
@@ -109,67 +117,77 @@ Signature BatchNorm(const OpCall& op, BatchExtras extras) {
   sig.Input(x, dims);
   for (const Operand& input : op.inputs().subspan(1)) sig.Input(input, {channels});
   sig.Output("out", dims, x.dtype());
-
-  const DType statistic = StatisticType(x.dtype());
-  const auto running = [&] {
-    for (const char* name : {"running_mean", "running_var"}) {
+  for (const std::string_view name : form.returns) {
+    if (name.starts_with("running_")) {
       sig.Output(name, {channels}, op.input(name).dtype());
-    }
-  };
-  if (extras == kRunningThenSaved) running();
-  for (const char* name : {"saved_mean", "saved_inverse_std"}) {
-    if (extras != kResultOnly) {
-      trains ? sig.Output(name, {channels}, statistic) : sig.Placeholder(name, {0}, statistic);
+    } else if (trains) {
+      sig.Output(name, {channels}, StatisticType(x.dtype()));
+    } else {
+      sig.Placeholder(name, {0}, StatisticType(x.dtype()));
     }
   }
-  if (extras == kSavedThenRunning) running();
+  if (!trains) return sig.Build();
 
-  if (!trains) {
-    for (Factor axis : axes) sig.info(axis).stock_kernel = true;
-    return sig.Build();
-  }
   const DType widest = StatisticType(ResultType(op));
   sig.AllReduce("each channel's sum", axes, {channels}, kSum, widest);
   sig.AllReduce("each channel's sum of squares", axes, {channels}, kSum, widest);
-  sig.Kernel("batch_norm", axes, {extras});
+  sig.Kernel("batch_norm", axes,
+             {{"axis", axes},
+              {"returns", form.returns},
+              {"momentum_weighs_old", form.momentum_weighs_old},
+              {"variance_is_biased", form.variance_is_biased}});
   return sig.Build();
 }
 
+bool UsesRunningStatistics(const Op& op) { return !Trains(op.call); }
+
+// Outside training, the op combines nothing, so a stock kernel can run any cut.
+constexpr PaddlePolicy kBatchNormPolicy = {.cuts = {{"axis", kKeep, UsesRunningStatistics}}};
+
+// How many groups a spelling of group norm has.
+enum GroupCount {
+  kOnePerChannel,    // An instance norm.
+  kStated,           // By the attr "groups".
+  kStatedOrUnknown,  // The same, but -1 leaves it unknown, which keeps the channels whole.
+};
+
 // The dims of x for a group norm, whose channels are [groups, channels in a group].
 struct Grouped {
-  Grouped(SignatureBuilder& sig, const OpCall& op, FactorKind batch_kind) {
+  Grouped(SignatureBuilder& sig, const OpCall& op, GroupCount source, FactorKind batch_kind) {
     const Operand& x = op.input("x", 2);
     const int channel_dim = ChannelDim(op, x);
-    const bool is_unsaid = !op.schema().is_aten && op.Int("groups") == -1;  // Keeps channels whole.
-    const int64_t size = x.size(channel_dim), count = is_unsaid ? 1
-                                                      : op.has_attr("groups")
-                                                          ? IntAtLeast(op, "groups", 1)
-                                                          : size;
-    if (size > 0 && size % count != 0) {
-      Fail("the ", size, " channels are not divisible into ", count, " groups.");
-    }
+    const int64_t size = x.size(channel_dim);
     batch = sig.Add("batch", batch_kind, x.size(0));
-    groups = is_unsaid ? sig.Whole(kUnknownSize) : sig.Map("groups", count);
-    channels = is_unsaid       ? sig.Whole(size)
-               : count == size ? groups
-                               : sig.Product({groups, sig.Whole(size < 0 ? size : size / count)});
+    if (source == kStatedOrUnknown && op.Int("groups") == -1) {
+      groups = sig.Whole(kUnknownSize);
+      channels = sig.Whole(size);
+    } else {
+      Divide(sig, size, source == kOnePerChannel ? size : IntAtLeast(op, "groups", 1));
+    }
     dims = sig.Whole(x.shape()).With(0, batch).With(channel_dim, channels);
     sig.Input(x, dims);
     sig.Bind("groups", [factor = groups](const Shard& shard) { return shard.size(factor); });
     sig.Bind("N", [](const Shard& shard) { return shard.input_shape(0)[0]; });
     sig.Bind("C", [](const Shard& shard) { return shard.input_shape(0)[1]; });
-    sig.info(groups).stock_kernel = !op.has_attr("groups");
+  }
+
+  void Divide(SignatureBuilder& sig, int64_t size, int64_t count) {
+    if (size > 0 && size % count != 0) {
+      Fail("the ", size, " channels are not divisible into ", count, " groups.");
+    }
+    channels = groups = sig.Map("groups", count);
+    if (count != size) channels = sig.Product({groups, sig.Whole(size < 0 ? size : size / count)});
   }
 
   Factor batch, groups, channels;
   Factors dims;
 };
 
-// Group norm, or, with no `groups`, instance norm.
-Signature GroupNorm(const OpCall& op, bool gives_statistics) {
+Signature GroupNorm(const OpCall& op, GroupCount source, bool gives_statistics) {
   SignatureBuilder sig(op);
-  const Grouped x(sig, op,
-                  op.has_input("running_mean") && op.Bool("use_input_stats") ? kWhole : kMap);
+  // Running statistics are averaged over the whole batch.
+  const bool updates_running = op.has_input("running_mean") && op.Bool("use_input_stats");
+  const Grouped x(sig, op, source, updates_running ? kWhole : kMap);
   for (const Operand& affine : op.inputs().subspan(1)) sig.Input(affine, {x.channels});
   sig.Output("out", x.dims, op.input("x").dtype());
   if (gives_statistics) {
@@ -180,7 +198,7 @@ Signature GroupNorm(const OpCall& op, bool gives_statistics) {
 
 Signature GroupNormBackward(const OpCall& op) {
   SignatureBuilder sig(op);
-  const Grouped x(sig, op, kReduce);
+  const Grouped x(sig, op, kStated, kReduce);
   sig.Input("grad_out", x.dims);
   for (const char* name : {"mean", "rstd"}) sig.Input(name, {x.batch, x.groups});
   if (op.has_input("weight")) sig.Input("weight", {x.channels});
@@ -191,6 +209,9 @@ Signature GroupNormBackward(const OpCall& op) {
   return sig.Build();
 }
 
+// A stock kernel would be told the global number of groups.
+constexpr PaddlePolicy kGroupNormPolicy = {.cuts = {{"groups", kReshard}}};
+
 }  // namespace
 
 void AddNormRules(Registry& rules) {
@@ -198,17 +219,22 @@ void AddNormRules(Registry& rules) {
   rules.Add("log_softmax", "Tensor x, int dim|axis=-1", With(Softmax, true));
   const std::string affine = "Tensor x, Tensor? weight|scale, Tensor? bias, float eps|epsilon=1e-5";
   rules.Add("layer_norm", affine + ", int begin_norm_axis=-1",
-            With(LayerNorm, true, kMeanAndVariance));
+            With(LayerNorm, LayerNormForm{.centers = true, .returns = {"mean", "variance"}}));
   rules.Add("fused_rms_norm", "Tensor x, Tensor? weight|scale, float eps|epsilon=1e-6",
-            With(LayerNorm, false, kInverseStd));
-  rules.Add("group_norm", affine + ", int groups=-1, str data_format=NCHW", With(GroupNorm, true));
-  rules.Add("instance_norm", affine, With(GroupNorm, true));
+            With(LayerNorm, LayerNormForm{.centers = false, .returns = {"inverse_std"}}));
+  rules.Add("group_norm", affine + ", int groups=-1, str data_format=NCHW",
+            With(GroupNorm, kStatedOrUnknown, true), kGroupNormPolicy);
+  rules.Add("instance_norm", affine, With(GroupNorm, kOnePerChannel, true));
   rules.Add("batch_norm",
             "Tensor x, Tensor running_mean|mean, Tensor running_var|variance, "
             "Tensor? weight|scale, Tensor? bias, bool is_test=False, float momentum=9e-1, "
             "float eps|epsilon=1e-5, str data_format=NCHW, bool use_global_stats=False, "
             "bool trainable_statistics=False",
-            With(BatchNorm, kRunningThenSaved));
+            With(BatchNorm, BatchNormForm{.returns = {"running_mean", "running_var", "saved_mean",
+                                                      "saved_inverse_std"},
+                                          .momentum_weighs_old = true,
+                                          .variance_is_biased = true}),
+            kBatchNormPolicy);
 
   rules.Aten("softmax", "Tensor self, int dim, dtype? dtype", With(Softmax, false));
   rules.Aten("log_softmax", "Tensor self, int dim, dtype? dtype", With(Softmax, true));
@@ -216,10 +242,12 @@ void AddNormRules(Registry& rules) {
   rules.Aten("_log_softmax", "Tensor self, int dim, bool half_to_float", With(Softmax, true));
   const std::string layer = "Tensor input, int[] normalized_shape, Tensor? weight, ";
   rules.Aten("layer_norm", layer + "Tensor? bias, float eps=1e-5, bool cudnn_enable=True",
-             With(LayerNorm, true, kNone));
-  rules.Aten("native_layer_norm", layer + "Tensor? bias, float eps",
-             With(LayerNorm, true, kMeanAndInverseStd));
-  rules.Aten("rms_norm", layer + "float? eps", With(LayerNorm, false, kNone));
+             With(LayerNorm, LayerNormForm{.centers = true}));
+  rules.Aten(
+      "native_layer_norm", layer + "Tensor? bias, float eps",
+      With(LayerNorm,
+           LayerNormForm{.centers = true, .returns = {"mean", "inverse_std"}, .keeps_dims = true}));
+  rules.Aten("rms_norm", layer + "float? eps", With(LayerNorm, LayerNormForm{.centers = false}));
   rules.Aten("native_layer_norm_backward",
              "Tensor grad_out, Tensor input, int[] normalized_shape, Tensor mean, Tensor rstd, "
              "Tensor? weight, Tensor? bias, int[] output_mask",
@@ -228,27 +256,32 @@ void AddNormRules(Registry& rules) {
   const std::string scaled = "Tensor input, Tensor? weight, Tensor? bias, ";
   const std::string tracked = scaled + "Tensor? running_mean, Tensor? running_var, ",
                     rates = "float momentum, float eps";
+  const auto with_saved =
+      With(BatchNorm, BatchNormForm{.returns = {"saved_mean", "saved_inverse_std"}});
   rules.Aten("batch_norm", tracked + "bool training, " + rates + ", bool cudnn_enabled",
-             With(BatchNorm, kResultOnly));
+             With(BatchNorm, BatchNormForm()), kBatchNormPolicy);
   rules.Aten("native_batch_norm _native_batch_norm_legit", tracked + "bool training, " + rates,
-             With(BatchNorm, kSaved));
-  rules.Aten("_native_batch_norm_legit", scaled + "bool training, " + rates,
-             With(BatchNorm, kSaved));
-  rules.Aten("_native_batch_norm_legit_no_training", tracked + rates, With(BatchNorm, kSaved));
+             with_saved, kBatchNormPolicy);
+  rules.Aten("_native_batch_norm_legit", scaled + "bool training, " + rates, with_saved,
+             kBatchNormPolicy);
+  rules.Aten("_native_batch_norm_legit_no_training", tracked + rates, with_saved, kBatchNormPolicy);
   rules.Aten("_native_batch_norm_legit_functional", tracked + "bool training, " + rates,
-             With(BatchNorm, kSavedThenRunning));
+             With(BatchNorm, BatchNormForm{.returns = {"saved_mean", "saved_inverse_std",
+                                                       "running_mean", "running_var"}}),
+             kBatchNormPolicy);
   rules.Aten("instance_norm", tracked + "bool use_input_stats, " + rates + ", bool cudnn_enabled",
-             With(GroupNorm, false));
+             With(GroupNorm, kOnePerChannel, false));
   rules.Aten("group_norm",
              "Tensor input, int groups|num_groups, Tensor? weight, Tensor? bias, float eps=1e-5, "
              "bool cudnn_enabled=True",
-             With(GroupNorm, false));
+             With(GroupNorm, kStated, false), kGroupNormPolicy);
   const std::string sizes = "int N, int C, int HxW, int groups|group, ";
-  rules.Aten("native_group_norm", scaled + sizes + "float eps", With(GroupNorm, true));
+  rules.Aten("native_group_norm", scaled + sizes + "float eps", With(GroupNorm, kStated, true),
+             kGroupNormPolicy);
   rules.Aten("native_group_norm_backward",
              "Tensor grad_out, Tensor input, Tensor mean, Tensor rstd, Tensor? weight, " + sizes +
                  "int[] output_mask",
-             GroupNormBackward);
+             GroupNormBackward, kGroupNormPolicy);
 }
 
 }  // namespace spmd

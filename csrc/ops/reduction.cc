@@ -5,16 +5,16 @@
 namespace spmd {
 namespace {
 
-// The dims that an op reduces. Naming none means all.
-Ints ReducedDims(const OpCall& op, int rank) {
-  const Ints dims = op.DimList("dim", rank);
-  return dims.empty() || op.Bool("reduce_all") ? Range(0, rank) : dims;
+Ints ReducedDims(const OpCall& op, EmptyDims empty = EmptyDims::kMeanAll) {
+  const int rank = op.input("x").rank();
+  const Ints dims = NamedDims(op, rank, empty);
+  return op.Bool("reduce_all") ? Range(0, rank) : dims;
 }
 
 // Binds x, with the reduced dims as factors named "axis".
 struct Reducing {
   Reducing(const OpCall& op, FactorKind kind, ReduceOp reduce_op = kSum)
-      : Reducing(op, ReducedDims(op, op.input("x").rank()), kind, reduce_op) {}
+      : Reducing(op, ReducedDims(op), kind, reduce_op) {}
   Reducing(const OpCall& op, const Ints& dims, FactorKind kind, ReduceOp reduce_op)
       : sig(op), dtype(op.input("x").dtype()) {
     const Factors all = Along(sig, op.input("x").shape(), dims, "axis", kind, reduce_op);
@@ -38,9 +38,8 @@ Signature Reduce(const OpCall& op, ReduceOp reduce_op, bool is_linear) {
 }
 
 // `any` is the maximum of bools, and `all` their minimum.
-Signature Quantify(const OpCall& op, ReduceOp reduce_op) {
-  const bool names_no_dim = op.schema().is_aten && op.has_attr("dim") && op.IntList("dim").empty();
-  Reducing r(op, names_no_dim ? Ints() : ReducedDims(op, op.input("x").rank()), kReduce, reduce_op);
+Signature Quantify(const OpCall& op, ReduceOp reduce_op, EmptyDims empty) {
+  Reducing r(op, ReducedDims(op, empty), kReduce, reduce_op);
   r.sig.Output("out", r.left, r.dtype == DType::kU8 ? r.dtype : DType::kBool);
   if (r.dtype == DType::kBool) r.sig.LinearIn({"x"}, reduce_op);
   return r.sig.Build();
@@ -57,7 +56,7 @@ Signature Mean(const OpCall& op) {
   Reducing r(op, kReduce);
   r.sig.Output("out", r.left, op.Get("dtype", AtLeastFloat(r.dtype)));
   r.sig.LinearIn({"x"});
-  r.sig.Kernel("mean", r.axes);
+  r.sig.Kernel("mean", r.axes, {{"axis", r.axes}});
   return r.sig.Build();
 }
 
@@ -72,7 +71,8 @@ Signature Variance(const OpCall& op, bool takes_root, bool gives_mean) {
   if (gives_mean) r.sig.Output("mean", r.left);
   r.sig.AllReduce("the sum", r.axes, r.left, kSum, StatisticType(r.dtype));
   r.sig.AllReduce("the squared deviations", r.axes, r.left, kSum, StatisticType(r.dtype));
-  r.sig.Kernel("variance", r.axes, {takes_root, gives_mean});
+  r.sig.Kernel("variance", r.axes,
+               {{"axis", r.axes}, {"takes_root", takes_root}, {"gives_mean", gives_mean}});
   return r.sig.Build();
 }
 
@@ -81,7 +81,7 @@ Signature LogSumExp(const OpCall& op) {
   r.sig.Output("out", r.left, AtLeastFloat(r.dtype));
   r.sig.AllReduce("the maximum", r.axes, r.left, kMax, StatisticType(r.dtype));
   r.sig.AllReduce("the sum of exponentials", r.axes, r.left, kSum, StatisticType(r.dtype));
-  r.sig.Kernel("logsumexp", r.axes);
+  r.sig.Kernel("logsumexp", r.axes, {{"axis", r.axes}});
   return r.sig.Build();
 }
 
@@ -94,7 +94,7 @@ Signature VectorNorm(const OpCall& op) {
   r.sig.Output("out", r.left, dtype);
   if (!is_plain) {
     r.sig.AllReduce("the sum of powers", r.axes, r.left, kSum, StatisticType(dtype));
-    r.sig.Kernel("vector_norm", r.axes);
+    r.sig.Kernel("vector_norm", r.axes, {{"axis", r.axes}});
   }
   return r.sig.Build();
 }
@@ -142,8 +142,8 @@ void AddReductionRules(Registry& rules) {
   rules.Add("max amax reduce_max", axes, With(Reduce, kMax, true));
   rules.Add("min amin", axes, With(Reduce, kMin, true));
   rules.Add("prod", axes + ", bool reduce_all=False", With(Reduce, kProd, true));
-  rules.Add("any", axes, With(Quantify, kMax));
-  rules.Add("all", axes, With(Quantify, kMin));
+  rules.Add("any", axes, With(Quantify, kMax, EmptyDims::kMeanAll));
+  rules.Add("all", axes, With(Quantify, kMin, EmptyDims::kMeanAll));
   rules.Add("mean", axes, Mean);
   rules.Add("mean_all", "Tensor x", Mean);
   rules.Add("logsumexp", axes + ", bool reduce_all=False", LogSumExp);
@@ -173,8 +173,8 @@ void AddReductionRules(Registry& rules) {
              With(Locate, true));
   rules.Aten("kthvalue", "Tensor self, int k, int dim=-1, bool keepdim=False", With(Locate, true));
   rules.Aten("argmax argmin", "Tensor self, int? dim, bool keepdim=False", With(Locate, false));
-  rules.Aten("any", dims, With(Quantify, kMax));
-  rules.Aten("all", dims, With(Quantify, kMin));
+  rules.Aten("any", dims, With(Quantify, kMax, EmptyDims::kMeanNone));
+  rules.Aten("all", dims, With(Quantify, kMin, EmptyDims::kMeanNone));
   rules.Aten("count_nonzero", "Tensor self, int[]? dim", CountNonzero);
   rules.Aten("mean", typed, Mean);
   rules.Aten("logsumexp", dims, LogSumExp);

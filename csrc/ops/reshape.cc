@@ -137,13 +137,16 @@ Signature Relabel(SignatureBuilder& sig, const OpCall& op, const Factors& from, 
   return sig.Build();
 }
 
-Signature Reshape(const OpCall& op) {
+// What a 0 in the target shape means.
+enum ZeroSize { kCopiesInputSize, kIsZero };
+
+Signature Reshape(const OpCall& op, ZeroSize zero) {
   const Shape& from = op.input("x").shape();
   Shape to = op.IntList("shape");
   if (to.size() > kMaxRank) CheckShape(to);
   Ints copied;
-  for (int dim = 0; dim < to.size() && !op.schema().is_aten; ++dim) {
-    if (to[dim] != 0) continue;  // To Paddle, 0 means the input's size.
+  for (int dim = 0; dim < to.size() && zero == kCopiesInputSize; ++dim) {
+    if (to[dim] != 0) continue;
     if (dim >= from.size()) {
       Fail("shape has a 0, which copies dim ", dim, ", but x has rank ", from.size(), ".");
     }
@@ -153,7 +156,6 @@ Signature Reshape(const OpCall& op) {
   SignatureBuilder sig(op);
   Regrouping groups(sig, from, CompleteShape(from, to, copied), copied);
   sig.BindOutputShape("shape");
-  sig.paddle().keeps_partial = true;
   return Relabel(sig, op, groups.from(), groups.to());
 }
 
@@ -193,11 +195,11 @@ Signature Unflatten(const OpCall& op) {
                  {dims.slice(0, dim), parts, dims.from(dim + 1)});
 }
 
-// A cut dim may have size 1 on a rank, and must not go.
-Signature Squeeze(const OpCall& op) {
+// A cut dim may have size 1 on a rank, where the stock kernel would squeeze it too.
+Signature Squeeze(const OpCall& op, EmptyDims empty) {
   const Shape& shape = op.input("x").shape();
-  Ints named = op.DimList("dim", shape.size()), removed;
-  if (named.empty() && !(op.schema().is_aten && op.has_attr("dim"))) named = Range(0, shape.size());
+  const Ints named = NamedDims(op, shape.size(), empty);
+  Ints removed;
   for (int dim = 0; dim < shape.size(); ++dim) {
     if (!named.contains(dim)) continue;
     if (shape[dim] < 0) {
@@ -209,7 +211,6 @@ Signature Squeeze(const OpCall& op) {
   SignatureBuilder sig(op);
   const Factors dims = WholeAlong(sig, shape, removed);
   sig.Kernel("reshape", Pick(dims, named));
-  for (Factor factor : dims) sig.info(factor).stock_kernel = true;
   return Relabel(sig, op, dims, Reduced(sig, dims, removed, false));
 }
 
@@ -228,7 +229,6 @@ Signature Unsqueeze(const OpCall& op) {
 Signature Reorder(const OpCall& op, const Ints& order) {
   SignatureBuilder sig(op);
   const Factors dims = sig.Map("d", op.input("x").shape());
-  sig.paddle().keeps_partial = true;
   return Relabel(sig, op, dims, Pick(dims, order), OpCost::kStridedView);
 }
 
@@ -280,28 +280,35 @@ Signature ViewComplex(const OpCall& op, bool to_complex) {
   return sig.Build();
 }
 
+constexpr PaddlePolicy kKeepsPartial = {.keeps_partial = true};
+constexpr PaddlePolicy kSqueezePolicy = {.cuts = {{"d", kKeep}}};
+
 }  // namespace
 
 void AddReshapeRules(Registry& rules) {
-  rules.Add("reshape reshape2", "Tensor x, int[] shape", Reshape);
+  rules.Add("reshape reshape2", "Tensor x, int[] shape", With(Reshape, kCopiesInputSize),
+            kKeepsPartial);
   rules.Add("flatten", "Tensor x, int start_dim|start_axis=0, int end_dim|stop_axis=-1", Flatten);
-  rules.Add("squeeze", "Tensor x, int[] dim|axis=[]", Squeeze);
+  rules.Add("squeeze", "Tensor x, int[] dim|axis=[]", With(Squeeze, EmptyDims::kMeanAll),
+            kSqueezePolicy);
   rules.Add("unsqueeze unsqueeze2", "Tensor x, int[] dim|axis", Unsqueeze);
-  rules.Add("transpose transpose2", "Tensor x, int[] dims|axis|perm", Permute);
+  rules.Add("transpose transpose2", "Tensor x, int[] dims|axis|perm", Permute, kKeepsPartial);
 
-  rules.Aten("view _unsafe_view view_copy", "Tensor self, int[] shape|size", Reshape);
-  rules.Aten("reshape", "Tensor self, int[] shape", Reshape);
+  rules.Aten("view _unsafe_view view_copy", "Tensor self, int[] shape|size", With(Reshape, kIsZero),
+             kKeepsPartial);
+  rules.Aten("reshape", "Tensor self, int[] shape", With(Reshape, kIsZero), kKeepsPartial);
   rules.Aten("flatten", "Tensor self, int start_dim=0, int end_dim=-1", Flatten);
   rules.Aten("unflatten", "Tensor self, int dim, int[] sizes", Unflatten);
-  rules.Aten("squeeze", "Tensor self, int[]? dim", Squeeze);
+  rules.Aten("squeeze", "Tensor self, int[]? dim", With(Squeeze, EmptyDims::kMeanNone),
+             kSqueezePolicy);
   rules.Aten("unsqueeze", "Tensor self, int dim", Unsqueeze);
-  rules.Aten("permute", "Tensor self, int[] dims", Permute);
-  rules.Aten("transpose", "Tensor self, int dim0, int dim1", With(SwapDims, 0, 0));
-  rules.Aten("mT", "Tensor self", With(SwapDims, -1, -2));
+  rules.Aten("permute", "Tensor self, int[] dims", Permute, kKeepsPartial);
+  rules.Aten("transpose", "Tensor self, int dim0, int dim1", With(SwapDims, 0, 0), kKeepsPartial);
+  rules.Aten("mT", "Tensor self", With(SwapDims, -1, -2), kKeepsPartial);
   rules.Aten("view_as_complex", "Tensor self", With(ViewComplex, true));
   rules.Aten("view_as_real", "Tensor self", With(ViewComplex, false));
-  rules.Aten("t numpy_T", "Tensor self", ReverseDims);
-  rules.Aten("movedim", "Tensor self, int[] source, int[] destination", MoveDims);
+  rules.Aten("t numpy_T", "Tensor self", ReverseDims, kKeepsPartial);
+  rules.Aten("movedim", "Tensor self, int[] source, int[] destination", MoveDims, kKeepsPartial);
 }
 
 }  // namespace spmd

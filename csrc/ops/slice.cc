@@ -154,10 +154,12 @@ void AddSliceRules(Registry& rules) {
   rules.Add("strided_slice", "Tensor x, int[] axes, int[] starts, int[] ends, int[] strides",
             SliceAxes);
 
-  rules.Aten("slice", "Tensor self, int dim=0, int? start, int? end, int step=1", Slice);
+  rules.Aten("slice", "Tensor self, int dim=0, int? start, int? end, int step=1", Slice,
+             kGrainPolicy);
   rules.Aten("slice_scatter",
-             "Tensor self, Tensor src, int dim=0, int? start, int? end, int step=1", Slice);
-  rules.Aten("narrow", "Tensor self, int dim, int start, int length", Slice);
+             "Tensor self, Tensor src, int dim=0, int? start, int? end, int step=1", Slice,
+             kGrainPolicy);
+  rules.Aten("narrow", "Tensor self, int dim, int start, int length", Slice, kGrainPolicy);
   rules.Aten("select", "Tensor self, int dim, int index", Select);
   rules.Aten("select_scatter", "Tensor self, Tensor src, int dim, int index", Select);
   rules.Aten("diagonal", "Tensor self, int offset=0, int dim1=0, int dim2=1", Diagonal);

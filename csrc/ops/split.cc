@@ -56,7 +56,7 @@ Signature SplitDim(const OpCall& op) {
   const Factor all = grain.Dim(x.size(dim));
   sig.Input(x, dims.With(dim, all));
   for (int64_t length : lengths) sig.Output("out", dims.With(dim, grain.Dim(length)));
-  sig.Kernel("split", {all}, {dim});
+  sig.Kernel("split", {all}, {{"dim", dim}});
   sig.cost().result = OpCost::kStridedView;
   LinearInAll(sig, op);
   return sig.Build();
@@ -75,10 +75,10 @@ Signature Unbind(const OpCall& op) {
   return sig.Build();
 }
 
-Signature Concat(const OpCall& op) {
-  // PyTorch lets an empty vector join tensors of any rank.
+// With `skips_empty_vectors`, a tensor of shape [0] may join tensors of any rank.
+Signature Concat(const OpCall& op, bool skips_empty_vectors) {
   const auto is_skipped = [&](const Operand& input) {
-    return op.schema().is_aten && input.shape() == Shape{0};
+    return skips_empty_vectors && input.shape() == Shape{0};
   };
   const auto found = std::ranges::find_if_not(op.inputs(), is_skipped);
   const Operand& first = found == op.inputs().end() ? op.inputs()[0] : *found;
@@ -122,18 +122,21 @@ Signature Stack(const OpCall& op) {
 }  // namespace
 
 void AddSplitRules(Registry& rules) {
-  rules.Add("split", "Tensor x, int[] sections, int dim|axis=0", SplitDim);
-  rules.Add("split_with_num", "Tensor x, int num, int dim|axis=0", SplitDim);
+  rules.Add("split", "Tensor x, int[] sections, int dim|axis=0", SplitDim, kGrainPolicy);
+  rules.Add("split_with_num", "Tensor x, int num, int dim|axis=0", SplitDim, kGrainPolicy);
   rules.Add("unbind", "Tensor x, int dim|axis=0", Unbind);
-  rules.Add("concat", "Tensor[] x|xs, int dim|axis=0", Concat);
+  rules.Add("concat", "Tensor[] x|xs, int dim|axis=0", With(Concat, /*skips_empty_vectors=*/false),
+            kGrainPolicy);
   rules.Add("stack", "Tensor[] x|xs, int dim|axis=0", Stack);
 
-  rules.Aten("split", "Tensor self, int split_size, int dim=0", SplitDim);
-  rules.Aten("split", "Tensor self, int[] sections|split_size, int dim=0", SplitDim);
-  rules.Aten("split_with_sizes", "Tensor self, int[] sections|split_sizes, int dim=0", SplitDim);
-  rules.Aten("chunk", "Tensor self, int chunks, int dim=0", SplitDim);
+  rules.Aten("split", "Tensor self, int split_size, int dim=0", SplitDim, kGrainPolicy);
+  rules.Aten("split", "Tensor self, int[] sections|split_size, int dim=0", SplitDim, kGrainPolicy);
+  rules.Aten("split_with_sizes", "Tensor self, int[] sections|split_sizes, int dim=0", SplitDim,
+             kGrainPolicy);
+  rules.Aten("chunk", "Tensor self, int chunks, int dim=0", SplitDim, kGrainPolicy);
   rules.Aten("unbind", "Tensor self, int dim=0", Unbind);
-  rules.Aten("cat concat concatenate", "Tensor[] tensors, int dim=0", Concat);
+  rules.Aten("cat concat concatenate", "Tensor[] tensors, int dim=0",
+             With(Concat, /*skips_empty_vectors=*/true), kGrainPolicy);
   rules.Aten("stack", "Tensor[] tensors, int dim=0", Stack);
 }
 

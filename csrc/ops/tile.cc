@@ -42,7 +42,6 @@ Signature Tile(const OpCall& op) {
     const bool is_unit = source < 0 || (x.size(source) == 1 && repeats[dim] != 1);
     const Factor size = is_unit ? sig.Whole(1) : sig.Map("d", x.size(source));
     copies.push_back(repeats[dim] == 1 ? sig.Whole(1) : sig.Map("copies", repeats[dim]));
-    sig.info(copies.back()).stock_kernel = false;
     if (source >= 0) sizes.push_back(size);
     result.push_back(sig.Product({copies.back(), size}));
   }
@@ -56,6 +55,9 @@ Signature Tile(const OpCall& op) {
   });
   return sig.Build();
 }
+
+// A stock kernel would make all the copies.
+constexpr PaddlePolicy kTilePolicy = {.cuts = {{"copies", kReshard}}};
 
 // The dim becomes [size, copies]. With no dim, the tensor is flattened first.
 Signature Interleave(const OpCall& op) {
@@ -83,12 +85,12 @@ Signature Interleave(const OpCall& op) {
 void AddTileRules(Registry& rules) {
   rules.Add("expand", "Tensor x, int[] size|shape", Expand);
   rules.Add("expand_as expand_as_v2", "Tensor x, Tensor? y, int[] size|target_shape=[]", Expand);
-  rules.Add("tile", "Tensor x, int[] repeats|repeat_times", Tile);
+  rules.Add("tile", "Tensor x, int[] repeats|repeat_times", Tile, kTilePolicy);
 
   rules.Aten("expand broadcast_to", "Tensor self, int[] size, bool implicit=False", Expand);
   rules.Aten("expand_as", "Tensor self, Tensor y|other", Expand);
-  rules.Aten("repeat", "Tensor self, int[] repeats", Tile);
-  rules.Aten("tile", "Tensor self, int[] repeats|dims", Tile);
+  rules.Aten("repeat", "Tensor self, int[] repeats", Tile, kTilePolicy);
+  rules.Aten("tile", "Tensor self, int[] repeats|dims", Tile, kTilePolicy);
   rules.Aten("repeat_interleave", "Tensor self, int repeats, int? dim, int? output_size",
              Interleave);
 }

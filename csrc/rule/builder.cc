@@ -15,7 +15,6 @@ Factor SignatureBuilder::Add(std::string_view name, FactorKind kind, int64_t siz
   if (size < kUnsized) Fail("the size of ", name, " cannot be negative, got ", size, ".");
   FactorInfo& factor = sig_.factors.emplace_back(name, size, kind, op);
   factor.needs_contiguous = kind == FactorKind::kLookup;
-  factor.stock_kernel = kind != FactorKind::kStat && kind != FactorKind::kLookup;
   return {sig_.factors.size() - 1};
 }
 
@@ -31,6 +30,18 @@ Factors SignatureBuilder::Add(std::string_view name, FactorKind kind, const Shap
 
 SmallVector<int, 4> SignatureBuilder::Members(Factor factor) const {
   return factor.id >= 0 ? SmallVector<int, 4>{factor.id} : products_[-1 - factor.id];
+}
+
+Factors SignatureBuilder::Members(const Factors& factors) const {
+  Factors members;
+  for (Factor factor : factors) {
+    if (factor.id >= 0) {
+      members.push_back(factor);
+    } else {
+      for (int id : Members(factor)) members.push_back({id});
+    }
+  }
+  return members;
 }
 
 Factor SignatureBuilder::Product(const Factors& factors) {
@@ -185,10 +196,16 @@ void SignatureBuilder::Bind(const ParamName& param, std::function<Attr(const Sha
   if (index >= 0) sig_.bindings.emplace_back(index, std::move(value));
 }
 
-void SignatureBuilder::Kernel(std::string_view name, const Factors& factors, Ints options) {
-  sig_.kernel = {name, {}, std::move(options)};
-  for (Factor factor : factors) sig_.kernel.factors.append(Members(factor));
-  for (int id : sig_.kernel.factors) sig_.factors[id].stock_kernel = false;
+void SignatureBuilder::Kernel(std::string_view name, const Factors& factors,
+                              std::initializer_list<KernelOption> options) {
+  KernelChoice& kernel = sig_.kernel;
+  kernel.name = name;
+  kernel.factors = Members(factors);
+  kernel.options.clear();
+  kernel.options.append(options);
+  for (KernelOption& option : kernel.options) {
+    if (Factors* listed = std::get_if<Factors>(&option.value)) *listed = Members(*listed);
+  }
 }
 
 void SignatureBuilder::SetReading(InputRef input, Reading reading) {

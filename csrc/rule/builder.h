@@ -7,34 +7,6 @@
 
 namespace spmd {
 
-// A handle on a factor, or on a product of factors, of one builder.
-struct Factor {
-  int id;
-  friend bool operator==(const Factor&, const Factor&) = default;
-};
-
-// A list of dims. Braces concatenate: `{batch, k}` is the batch factors followed by k.
-class Factors : public SmallVector<Factor, 8> {
- public:
-  using Base = SmallVector<Factor, 8>;
-  struct Piece {
-    Piece(const Factor& one) : first(&one), last(&one + 1) {}
-    Piece(const Base& many) : first(many.begin()), last(many.end()) {}
-    const Factor *first, *last;
-  };
-
-  Factors() {}
-  Factors(Base factors) : Base(std::move(factors)) {}
-  Factors(std::initializer_list<Piece> pieces) {
-    for (const Piece& piece : pieces) append(std::span(piece.first, piece.last));
-  }
-
-  // Copies with one dim replaced, removed or added.
-  Factors With(int dim, Factor factor) const { return {slice(0, dim), factor, from(dim + 1)}; }
-  Factors Without(int dim) const { return {slice(0, dim), from(dim + 1)}; }
-  Factors Inserting(int dim, Factor factor) const { return {slice(0, dim), factor, from(dim)}; }
-};
-
 // Builds a Signature and checks it, and the call's shapes against it, on the way.
 class SignatureBuilder {
  public:
@@ -79,7 +51,6 @@ class SignatureBuilder {
   // For the less common properties of a factor that is not a product.
   FactorInfo& info(Factor factor) { return sig_.factors[factor.id]; }
   OpCost& cost() { return sig_.cost; }
-  PaddleHabits& paddle() { return sig_.paddle; }
 
   // Binds an input's dims, which sets or checks each factor's size.
   void Input(InputRef input, const Factors& dims) { BindInput(input, dims, 0); }
@@ -106,7 +77,8 @@ class SignatureBuilder {
   // Binds an attr that holds the first output's shape.
   void BindOutputShape(const ParamName& param);
   // Names the sharded kernel that runs when one of `factors` is cut.
-  void Kernel(std::string_view name, const Factors& factors, Ints options = {});
+  void Kernel(std::string_view name, const Factors& factors,
+              std::initializer_list<KernelOption> options = {});
   // The op reads only this input's shape and dtype.
   void ShapeOnly(InputRef input) { SetReading(input, Reading::kShape); }
   // The same, but the input gets a gradient.
@@ -132,6 +104,7 @@ class SignatureBuilder {
 
   const Operand& Resolve(InputRef input) const;
   SmallVector<int, 4> Members(Factor factor) const;
+  Factors Members(const Factors& factors) const;
   void AddParts(OperandInfo& operand, int dim, Factor factor);
   void BindInput(InputRef input, const Factors& dims, int broadcast_count);
   void SetReading(InputRef input, Reading reading);

@@ -12,6 +12,7 @@ struct LayoutConstraint {
   AxisSet axes;
 };
 
+// What the choice of a strategy has to respect.
 struct Constraints {
   std::span<const Layout* const> inputs;
   std::span<const LayoutConstraint> outputs = {};  // One for each output, or none.
@@ -24,10 +25,10 @@ struct Constraints {
   SmallVector<int, 2> stored_inputs = {};
 };
 
-// Inputs that are legal as they stand do not move, unless the result would block gradients or stray
-// along a storage axis. Otherwise the result is the strategy that sends the fewest bytes, counting
-// a pending reduction as an all-reduce, of those that leave no ranks idle by choice. If no output
-// is wanted in any layout, it follows the unread inputs.
+// If the inputs' layouts are legal as they are, they stay, unless that would block gradients or let
+// a weight's storage cut spread to activations. Otherwise the result is the strategy that sends the
+// fewest bytes, where a pending reduction counts as an all-reduce and no cut is added that leaves
+// ranks idle. If no output is constrained, it takes over the cuts of the unread inputs.
 Strategy Cheapest(const Signature& sig, const Mesh& mesh, const Constraints& constraints);
 
 // A strategy made of the operands' own cuts. The largest operand chooses first, one that leaves

@@ -30,6 +30,14 @@ void AppendCollectives(std::vector<Collective>& out, std::span<const ReshardStep
   }
 }
 
+const KernelChoice* ShardedOp::kernel() const {
+  const KernelChoice& choice = op->sig.kernel;
+  for (const Cut& cut : strategy.factors.cuts) {
+    if (choice.factors.contains({cut.dim}) && mesh->size(cut.axis) > 1) return &choice;
+  }
+  return nullptr;
+}
+
 void ShardedOp::AppendMoves(std::vector<Collective>& out, int i, const Layout& given,
                             const std::string& node) const {
   if (op->sig.inputs[i].is_unread()) return;

@@ -32,7 +32,7 @@ struct Collective {
   friend bool operator==(const Collective&, const Collective&) = default;
 };
 
-// The collectives among `steps`.
+// Appends the collectives among `steps`, leaving out the local ones.
 void AppendCollectives(std::vector<Collective>& out, std::span<const ReshardStep> steps,
                        const TensorType& type, const Mesh& mesh, const std::string& reason,
                        const std::string& node = "");
@@ -49,6 +49,9 @@ struct ShardedOp {
   Spec output(int i) const {
     return {op->sig.outputs[i].type, OutputLayout(op->sig, i, strategy), mesh};
   }
+
+  // The sharded kernel that the strategy calls for, or null if the op's stock kernel serves.
+  const KernelChoice* kernel() const;
 
   // The collectives that bring an input from `given` to the layout needed.
   void AppendMoves(std::vector<Collective>& out, int input, const Layout& given,

@@ -95,8 +95,8 @@ class Binder {
       return true;
     }
     if (call_.schema().takes_any_attrs && !HoldsTensors(item)) return true;
-    for (std::string_view name : {"layout", "device", "pin_memory", "memory_format", "generator"}) {
-      if (call_.schema().is_aten && item.keyword == name) return true;
+    for (std::string_view ignored : call_.schema().ignored_keywords) {
+      if (item.keyword == ignored) return true;
     }
     return Reject([&] {
       std::vector<std::string> names;

@@ -4,6 +4,7 @@
 #include <memory>
 #include <span>
 
+#include "rule/paddle_policy.h"
 #include "rule/schema.h"
 
 namespace spmd {
@@ -15,6 +16,7 @@ struct Signature;
 struct Overload {
   Schema schema;
   std::function<Signature(const OpCall&)> describe;
+  const PaddlePolicy* paddle_policy = &kDefaultPaddlePolicy;
 };
 
 // Everything known about one op name. The first overload that fits the arguments is used.

@@ -5,36 +5,86 @@
 namespace spmd {
 namespace {
 
-// The cuts that the given operands ask for, strongest first.
+const PaddlePolicy& PolicyOf(const Op& op) { return *op.call.overload().paddle_policy; }
+
+// The row that decides a cut of this factor: the policy's own, or else the default.
+PaddlePolicy::Row RowFor(const Op& op, int factor) {
+  const FactorInfo& info = op.sig.factors[factor];
+  for (const PaddlePolicy::Row& row : PolicyOf(op).cuts) {
+    if (row.factor.empty()) break;
+    if (row.factor == info.name.view() && (!row.when || row.when(op))) return row;
+  }
+  const bool needs_kernel = info.kind == FactorKind::kStat || info.kind == FactorKind::kLookup ||
+                            op.sig.kernel.factors.contains({factor});
+  return {.action = needs_kernel ? PaddlePolicy::kReshard : PaddlePolicy::kKeep};
+}
+
+// Whether `dims_mapping` can show the layout: each dim has at most one cut, and no stride.
+bool IsFlat(const Layout& layout) {
+  int previous_dim = -1;
+  for (const Cut& cut : layout.cuts) {
+    if (cut.blocks != 1 || cut.dim == previous_dim) return false;
+    previous_dim = cut.dim;
+  }
+  return true;
+}
+
+// The cuts of factors that the given operands ask for, strongest first.
 class Claims {
  public:
-  Claims(const Signature& sig, const Mesh& mesh) : sig_(sig), mesh_(mesh) {}
+  Claims(const Op& op, const Mesh& mesh) : op_(op), sig_(op.sig), mesh_(mesh) {}
 
-  void Add(const OperandInfo& operand, const Layout& layout) {
-    all_flat_ = all_flat_ && IsFlat(layout);
-    for (const Cut& given : layout.cuts) {
-      const std::optional<Cut> cut = ToFactor(sig_, operand, given);
-      if (!cut || !sig_.factors[cut->dim].stock_kernel) continue;
-      int index = cuts_.size();
-      while (index > 0 && Beats(*cut, cuts_[index - 1])) --index;
-      cuts_.insert(index, *cut);
-    }
+  // Also fails on a cut that the policy refuses.
+  void AddInput(int input, const Layout& layout) {
+    Add(sig_.inputs[input], layout, [&](const Cut& given, int factor, const char* reason) {
+      // Only the first input that has a factor can be refused; the others follow it.
+      const auto has_it = [&](const OperandInfo& operand) { return operand.Has(factor); };
+      if (std::any_of(sig_.inputs.begin(), sig_.inputs.begin() + input, has_it)) return;
+      Fail(op_.call.name(), ": dim ", given.dim, " of ", op_.InputName(input), " = ",
+           FormatSpec(sig_.inputs[input].type, layout, &mesh_), " is cut, but ", reason,
+           ". Set that dim's mapping to -1, or use spmd.infer, which can run this cut.");
+    });
   }
 
+  void AddOutput(int output, const Layout& layout) {
+    Add(sig_.outputs[output], layout, [](const Cut&, int, const char*) {});
+  }
+
+  // Grants each claim in turn that is still legal.
   Strategy Settle() const {
     Strategy strategy;
-    for (const Cut& cut : cuts_) {
-      if (all_flat_ && (!strategy.factors.CutsOf(cut.dim).empty() || !StaysFlat(cut))) continue;
-      TryCut(sig_, strategy, cut, mesh_);
+    for (const Claim& claim : claims_) {
+      const bool is_cut_already = !strategy.factors.CutsOf(claim.cut.dim).empty();
+      if (all_flat_ && (is_cut_already || !StaysFlat(claim.cut))) continue;
+      TryCut(sig_, strategy, claim.cut, mesh_);
     }
     return strategy;
   }
 
  private:
-  bool Beats(const Cut& a, const Cut& b) const {
-    const int lead = sig_.factors[a.dim].precedence - sig_.factors[b.dim].precedence;
-    if (lead != 0) return lead > 0;
-    return sig_.paddle.larger_axis_wins && mesh_.size(a.axis) > mesh_.size(b.axis);
+  struct Claim {
+    Cut cut;
+    int precedence;
+  };
+
+  void Add(const OperandInfo& operand, const Layout& layout, const auto& on_refusal) {
+    all_flat_ = all_flat_ && IsFlat(layout);
+    for (const Cut& given : layout.cuts) {
+      const std::optional<Cut> cut = ToFactor(sig_, operand, given);
+      if (!cut) continue;
+      const PaddlePolicy::Row row = RowFor(op_, cut->dim);
+      if (row.action == PaddlePolicy::kRefuse) on_refusal(given, cut->dim, row.reason);
+      if (row.action != PaddlePolicy::kKeep) continue;
+      const Claim claim = {*cut, row.precedence};
+      int index = claims_.size();
+      while (index > 0 && Beats(claim, claims_[index - 1])) --index;
+      claims_.insert(index, claim);
+    }
+  }
+
+  bool Beats(const Claim& a, const Claim& b) const {
+    if (a.precedence != b.precedence) return a.precedence > b.precedence;
+    return PolicyOf(op_).larger_axis_wins && mesh_.size(a.cut.axis) > mesh_.size(b.cut.axis);
   }
 
   // Only the outermost factor of a dim can be cut without a stride.
@@ -50,60 +100,34 @@ class Claims {
            std::ranges::none_of(sig_.outputs, has_it_inside);
   }
 
+  const Op& op_;
   const Signature& sig_;
   const Mesh& mesh_;
-  SmallVector<Cut, 8> cuts_;
+  SmallVector<Claim, 8> claims_;
   bool all_flat_ = true;
 };
 
-// Only the first input that has a factor can be refused; the others follow it.
-void CheckRefusals(const OpCall& call, const Signature& sig, const Mesh& mesh, int input,
-                   const Layout& layout) {
-  for (const Cut& given : layout.cuts) {
-    const std::optional<Cut> cut = ToFactor(sig, sig.inputs[input], given);
-    if (!cut || !sig.factors[cut->dim].refusal) continue;
-    const auto has_it = [&](const OperandInfo& operand) { return operand.Has(cut->dim); };
-    if (std::any_of(sig.inputs.begin(), sig.inputs.begin() + input, has_it)) continue;
-    Fail(call.name(), ": dim ", given.dim, " of ", call.NameOf(call.inputs()[input]), " = ",
-         FormatSpec(sig.inputs[input].type, layout, &mesh), " is cut, but ",
-         sig.factors[cut->dim].refusal,
-         ". Set that dim's mapping to -1, or use spmd.infer, which can run this cut.");
-  }
-}
-
 }  // namespace
 
-bool IsFlat(const Layout& layout) {
-  int dim = -1;
-  for (const Cut& cut : layout.cuts) {
-    if (cut.blocks != 1 || std::exchange(dim, cut.dim) == cut.dim) return false;
-  }
-  return true;
-}
-
-Strategy InferForward(const OpCall& call, const Signature& sig, const Mesh& mesh,
-                      std::span<const Layout* const> inputs) {
-  Claims claims(sig, mesh);
-  const bool may_refuse = std::ranges::any_of(sig.factors, &FactorInfo::refusal);
-  for (int i = 0; i < sig.inputs.size(); ++i) {
-    if (may_refuse) CheckRefusals(call, sig, mesh, i, *inputs[i]);
-    if (!sig.inputs[i].is_unread()) claims.Add(sig.inputs[i], *inputs[i]);
-  }
-  for (int i = 0; i < sig.inputs.size(); ++i) {
-    if (sig.inputs[i].is_unread()) claims.Add(sig.inputs[i], *inputs[i]);
+Strategy InferForward(const Op& op, const Mesh& mesh, std::span<const Layout* const> inputs) {
+  Claims claims(op, mesh);
+  // An unread input does not move, so its cuts give way to those of the others.
+  for (const bool is_unread : {false, true}) {
+    for (int i = 0; i < op.sig.inputs.size(); ++i) {
+      if (op.sig.inputs[i].is_unread() == is_unread) claims.AddInput(i, *inputs[i]);
+    }
   }
   Strategy strategy = claims.Settle();
-  if (sig.paddle.keeps_partial) TryCarry(sig, strategy, 0, *inputs[0], mesh);
+  if (PolicyOf(op).keeps_partial) TryCarry(op.sig, strategy, 0, *inputs[0], mesh);
   return strategy;
 }
 
-Strategy InferBackward(const Signature& sig, const Mesh& mesh,
-                       std::span<const Layout* const> outputs) {
-  Claims claims(sig, mesh);
-  const int count = sig.outputs.size();
-  for (int n = 0; n < count; ++n) {
-    const int i = sig.paddle.last_operand_first ? count - 1 - n : n;
-    if (outputs[i]) claims.Add(sig.outputs[i], *outputs[i]);
+Strategy InferBackward(const Op& op, const Mesh& mesh, std::span<const Layout* const> outputs) {
+  Claims claims(op, mesh);
+  const int count = op.sig.outputs.size();
+  for (int turn = 0; turn < count; ++turn) {
+    const int i = PolicyOf(op).last_output_first ? count - 1 - turn : turn;
+    if (outputs[i]) claims.AddOutput(i, *outputs[i]);
   }
   return claims.Settle();
 }

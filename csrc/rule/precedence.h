@@ -1,23 +1,18 @@
 // Inference for Paddle's callers. They see only `dims_mapping` and run a stock kernel on the
-// shards, so conflicts are settled by precedence, not by cost, and flat layouts stay flat.
+// shards, so conflicts are settled by the op's PaddlePolicy, not by cost. If `dims_mapping` can
+// show the layouts that they give, it can show those that they get.
 #pragma once
 
 #include <span>
 
-#include "rule/op_call.h"
-#include "rule/strategy.h"
+#include "rule/op.h"
 
 namespace spmd {
 
-// From the inputs' layouts. Fails on a cut that the signature marks as refused.
-Strategy InferForward(const OpCall& call, const Signature& sig, const Mesh& mesh,
-                      std::span<const Layout* const> inputs);
+// From the inputs' layouts. Fails on a cut that the policy refuses.
+Strategy InferForward(const Op& op, const Mesh& mesh, std::span<const Layout* const> inputs);
 
 // From the outputs' layouts. Null stands for an output that is absent.
-Strategy InferBackward(const Signature& sig, const Mesh& mesh,
-                       std::span<const Layout* const> outputs);
-
-// Whether each dim has at most one cut, and no stride.
-bool IsFlat(const Layout& layout);
+Strategy InferBackward(const Op& op, const Mesh& mesh, std::span<const Layout* const> outputs);
 
 }  // namespace spmd

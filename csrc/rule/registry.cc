@@ -5,6 +5,9 @@
 namespace spmd {
 namespace {
 
+constexpr std::string_view kAtenTensorOptions[] = {"layout", "device", "pin_memory",
+                                                   "memory_format", "generator"};
+
 std::string WithDots(std::string_view name) {
   std::string dotted(name);
   if (const size_t at = dotted.find("::"); at != dotted.npos) dotted.replace(at, 2, ".");
@@ -20,14 +23,17 @@ void Registry::AddOverload(const std::string& name, const Overload& overload) {
   Replace(std::move(rule));
 }
 
-void Registry::Add(std::string_view names, std::string_view schema, const Describe& describe) {
-  const Overload overload = {Schema::Parse(schema), describe};
+void Registry::Add(std::string_view names, std::string_view schema, const Describe& describe,
+                   const PaddlePolicy& policy) {
+  const Overload overload = {Schema::Parse(schema), describe, &policy};
   for (const std::string& name : Split(names, ' ')) AddOverload(name, overload);
 }
 
-void Registry::Aten(std::string_view names, std::string_view schema, const Describe& describe) {
-  Overload overload = {Schema::Parse(schema), describe};
-  overload.schema.is_aten = true;
+void Registry::Aten(std::string_view names, std::string_view schema, const Describe& describe,
+                    const PaddlePolicy& policy) {
+  Overload overload = {Schema::Parse(schema), describe, &policy};
+  overload.schema.ignored_keywords = kAtenTensorOptions;
+  overload.schema.takes_empty_as_absent = false;
   for (const std::string& name : Split(names, ' ')) AddOverload(Cat("aten.", name), overload);
 }
 

@@ -14,10 +14,13 @@ class Registry {
  public:
   using Describe = std::function<Signature(const OpCall&)>;
 
-  // Adds an overload to each of the names, which are separated by spaces.
-  void Add(std::string_view names, std::string_view schema, const Describe& describe);
+  // Adds an overload to each of the names, which are separated by spaces. The policy must be a
+  // constant, as the overload points to it.
+  void Add(std::string_view names, std::string_view schema, const Describe& describe,
+           const PaddlePolicy& policy = kDefaultPaddlePolicy);
   // The same, for the names with "aten." before them.
-  void Aten(std::string_view names, std::string_view schema, const Describe& describe);
+  void Aten(std::string_view names, std::string_view schema, const Describe& describe,
+            const PaddlePolicy& policy = kDefaultPaddlePolicy);
   // Makes `rule` the only meaning of its name.
   void Replace(Rule rule);
 

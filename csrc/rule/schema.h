@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -42,8 +43,8 @@ struct Param {
   bool takes_tensors() const { return type <= ParamType::kOperand; }
 };
 
-// A parameter's name, with its first letters in one word. For a literal, the compiler works that
-// word out.
+// A parameter's name, with its first 8 letters packed into an integer so that a lookup compares
+// integers. For a literal, the compiler does the packing.
 struct ParamName {
   [[gnu::always_inline]] ParamName(const char* name) : ParamName(std::string_view(name)) {}
   ParamName(const std::string& name) : ParamName(std::string_view(name)) {}
@@ -54,7 +55,7 @@ struct ParamName {
     key = letter(0) | letter(1) | letter(2) | letter(3) | letter(4) | letter(5) | letter(6) |
           letter(7);
   }
-  bool is_whole() const { return text.size() < sizeof(key); }
+  bool fits_key() const { return text.size() < sizeof(key); }
 
   std::string_view text;
   uint64_t key;
@@ -62,9 +63,11 @@ struct ParamName {
 
 // An op's parameters, in the order that its callers pass them.
 struct Schema {
-  std::vector<Param> params;  // Add appends one.
-  // Whether ATen's keywords that have no bearing on layout (device, memory_format, ...) pass.
-  bool is_aten = false;
+  std::vector<Param> params;  // Append with `Add`, which also indexes the name.
+  // Keywords that callers may pass, and that have no bearing on layout.
+  std::span<const std::string_view> ignored_keywords;
+  // Whether Paddle-style calls may pass a tensor of shape [] or [0] for an absent optional one.
+  bool takes_empty_as_absent = true;
   bool is_custom = false;  // Registered from Python.
   // Whether attrs that it does not list pass, for a rule that depends on none.
   bool takes_any_attrs = false;
@@ -77,7 +80,7 @@ struct Schema {
   // The position of the parameter that rules know by this name, or -1.
   int Find(const ParamName& name) const {
     for (int i = 0; i < keys_.size(); ++i) {
-      if (keys_[i] == name.key && (name.is_whole() || params[i].names[0] == name.text)) return i;
+      if (keys_[i] == name.key && (name.fits_key() || params[i].names[0] == name.text)) return i;
     }
     return -1;
   }

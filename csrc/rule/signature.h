@@ -12,6 +12,7 @@
 
 #include "base/label.h"
 #include "layout/layout.h"
+#include "rule/kernel.h"
 #include "rule/schema.h"
 
 namespace spmd {
@@ -36,11 +37,6 @@ struct FactorInfo {
   bool is_used = false;           // Some operand has it.
   bool needs_even = false;        // It shares a dim with another factor.
   bool needs_contiguous = false;  // The kernel is told one offset.
-
-  // For Paddle's callers, who run a stock kernel on the shards.
-  bool stock_kernel = true;       // Whether that kernel can run a cut of this factor.
-  int8_t precedence = 0;          // The higher wins a mesh axis that two factors claim.
-  const char* refusal = nullptr;  // If set, such a cut is an error, with this explanation.
 
   bool leaves_partial() const { return kind == FactorKind::kReduce || kind == FactorKind::kLookup; }
 };
@@ -121,30 +117,17 @@ struct Binding {
   std::function<Attr(const Shard&)> value;
 };
 
-// What runs in place of the op's stock kernel when one of `factors` is cut.
-struct KernelChoice {
-  Label name;
-  SmallVector<int, 4> factors;
-  Ints options;  // Each kernel says what it takes.
-};
-
-// How Paddle settles conflicts for this op, beyond each factor's precedence.
-struct PaddleHabits {
-  bool larger_axis_wins = false;    // Of two axes on one factor. Otherwise the first seen does.
-  bool last_operand_first = false;  // In reverse inference.
-  bool keeps_partial = false;       // Otherwise a partial input is reduced first.
-};
-
 // What an op takes in time and memory, where its factors and linear groups do not already say.
 struct OpCost {
   // `scale` multiply-adds for each index of these factors.
   struct Multiplication {
     SmallVector<int, 8> factors;
     double scale = 1;
-    // If set, the first factor's indices are sorted into the groups that this one counts, and a
-    // rank works only on those of its own groups.
+    // In a grouped matmul, the factor of the experts. The first factor's indices are then sorted by
+    // expert, and a rank works only on those of its own experts.
     int sorted_by = -1;
   };
+  // Whether the output takes memory of its own, and how it is laid out there.
   enum Result : uint8_t {
     kNew,
     kNewTransposed,  // New, and contiguous once transposed.
@@ -152,15 +135,18 @@ struct OpCost {
     kStridedView,
     kReshaped,  // A view, unless it merges the dims of a strided view.
   };
+  // What the op keeps for its backward. That never needs an input in which the op is linear.
   enum Saves : uint8_t { kInputs, kIndices, kOutput, kInputsAndOutput };
 
-  // If there are none, a factor that is summed over two inputs makes the op one of all its factors.
+  // If the rule states none, an op that sums a factor over two inputs is taken to be a matmul: it
+  // does one multiply-add for each index of all its factors.
   std::vector<Multiplication> multiplications;
   Result result = kNew;
-  Saves saves = kInputs;   // For backward, which never needs an input that the op is linear in.
-  int8_t saved_copy = -1;  // Backward also keeps a tensor of this input's shape, ...
-  DType saved_dtype = DType::kUnknown;  // ... of this dtype, ...
-  bool needs_scratch = false;           // ... and, while it runs, one more.
+  Saves saves = kInputs;
+  // If not -1, the op also keeps a tensor that has this input's shape and `saved_dtype`.
+  int8_t saved_copy = -1;
+  DType saved_dtype = DType::kUnknown;
+  bool needs_scratch = false;  // Whether backward holds one more such tensor while it runs.
 };
 
 struct Signature {
@@ -179,7 +165,6 @@ struct Signature {
   // Backward may be written by hand, and so be non-linear in the gradient that it is given.
   bool has_opaque_backward = false;
   OpCost cost;
-  PaddleHabits paddle;
 
   // "k", or "batch1" where several factors share a name.
   std::string FactorName(int factor) const;

@@ -56,8 +56,12 @@ bool IsLegal(const Signature& sig, const Strategy& strategy, const Mesh& mesh) {
   return !sig.is_in_place || InputLayout(sig, 0, strategy) == OutputLayout(sig, 0, strategy);
 }
 
+AxisSet AxesThatBlockGradients(const Layout& layout, const Mesh& mesh) {
+  return layout.op == ReduceOp::kSum ? AxisSet() : layout.partial - mesh.unit_axes();
+}
+
 AxisSet AxesThatBlockGradients(const Signature& sig, const Strategy& strategy, const Mesh& mesh) {
-  AxisSet axes = strategy.factors.op == ReduceOp::kSum ? AxisSet() : strategy.factors.partial;
+  AxisSet axes = AxesThatBlockGradients(strategy.factors, mesh);
   for (const Cut& cut : strategy.factors.cuts) {
     const FactorInfo& factor = sig.factors[cut.dim];
     if (factor.leaves_partial() && factor.op != ReduceOp::kSum) axes.add(cut.axis);

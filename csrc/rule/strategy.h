@@ -27,6 +27,8 @@ bool IsLegal(const Signature& sig, const Strategy& strategy, const Mesh& mesh);
 // The axes along which the op takes or gives a pending max, min or product. No gradient passes
 // through those, so an op that is differentiated must have none.
 AxisSet AxesThatBlockGradients(const Signature& sig, const Strategy& strategy, const Mesh& mesh);
+// The same, for one tensor.
+AxisSet AxesThatBlockGradients(const Layout& layout, const Mesh& mesh);
 
 // For an unread input, this is the layout of its stand-in and of its gradient.
 Layout InputLayout(const Signature& sig, int input, const Strategy& strategy);

@@ -7,7 +7,7 @@ from typing import Any
 from spmd import _core
 from spmd._core import OpCall, ShardingError, Signature
 from spmd._rules.text import TextRule
-from spmd._runtime.kernels import USER_KERNELS, UserKernels
+from spmd._runtime.kernels import custom as custom_kernels
 
 Rule = Callable[[OpCall], Signature]
 
@@ -59,7 +59,7 @@ def register_rule(
         parameters: list[Any] = [_input_parameter(text) for text in names]
         parameters += [(key, "any", value is ..., value) for key, value in (attrs or {}).items()]
         _core.register(name, parameters, attrs is None, describe)
-        USER_KERNELS[name] = UserKernels(kernel, sharded_kernel)
+        custom_kernels.register(name, kernel, sharded_kernel)
         return describe
 
     if rule is None:

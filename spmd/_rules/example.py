@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from spmd import _core
-from spmd._core import DistTensorSpec, Inference, ProcessMesh
+from spmd._core import Inference, ProcessMesh
 from spmd._rules.compare import HALF_SPACINGS, Expected
 from spmd._runtime.arrays import NUMPY, Arrays, is_exact
 from spmd._runtime.call import Call, as_list
@@ -18,11 +18,6 @@ from spmd._runtime.call import Call, as_list
 
 def describe(inputs: Sequence[object], outputs: Sequence[object]) -> str:
     return f"{', '.join(map(str, inputs))} -> {', '.join(map(str, outputs))}"
-
-
-def is_differentiated(specs: Sequence[DistTensorSpec]) -> bool:
-    """Training passes gradients through no pending reduction but a sum."""
-    return all(op == "sum" for spec in specs for op in spec.partial.values())
 
 
 def _library_of(values: Sequence[Any]) -> Arrays:

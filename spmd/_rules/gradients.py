@@ -17,7 +17,7 @@ import torch
 from spmd._core import DistTensorSpec, Inference
 from spmd._rules import declared
 from spmd._rules.compare import Excuses, Expected, blaming
-from spmd._rules.example import Example, is_differentiated
+from spmd._rules.example import Example
 from spmd._runtime import shards
 from spmd._runtime.arrays import Arrays, Shards, is_exact
 from spmd._runtime.call import Local, as_list
@@ -76,7 +76,7 @@ class Gradients:
 
     def backward(self, op: Inference) -> Backward | None:
         """None if the op has no gradient to compare, or training never differentiates `op`."""
-        if op._is_random or not is_differentiated([*op.inputs, *op.outputs]):
+        if op._is_random or op._blocks_gradients:
             return None
         if self.expected is None:  # The first strategy replicates everything.
             self.expected = self._find(op)

@@ -11,7 +11,7 @@ import numpy as np
 
 from spmd import _core
 from spmd._core import DistTensorSpec, Inference, ProcessMesh
-from spmd._rules.example import Example, describe, is_differentiated
+from spmd._rules.example import Example, describe
 from spmd._runtime import shards
 from spmd._runtime.arrays import NUMPY, Shards
 from spmd._runtime.call import Call, Local, as_list
@@ -76,7 +76,7 @@ def _gradients_work(
     inputs: Sequence[DistTensorSpec],
     outputs: Sequence[DistTensorSpec],
 ) -> bool:
-    if not is_differentiated(outputs):
+    if any(spec._blocks_gradients for spec in outputs):
         return True
     calls = _calls(example, backward.op, backward.tracked(_split(example, backward.op, inputs)))
     try:

@@ -70,7 +70,7 @@ class Local:
     ) -> None:
         self.xp, self.op, self.rank, self.inputs = xp, op, rank, inputs
         self.shard = op._shard(rank)
-        self.kernel = op._kernel
+        self.kernel_options = self.shard._kernel_options if op._kernel else {}
         self.output_shapes = [spec.local_shape(rank) for spec in op.outputs]
         dtypes = [spec._long_dtype for spec in op.outputs]
         # For each output: its dtype, its shape here, and whether it is a placeholder.

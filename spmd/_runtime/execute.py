@@ -12,7 +12,7 @@ from spmd._core import Inference, ShardingError
 from spmd._runtime import program
 from spmd._runtime.arrays import Array, Arrays, Shards
 from spmd._runtime.call import AllReducing, Call, Local, as_list
-from spmd._runtime.kernels import KERNELS
+from spmd._runtime.kernels.registry import kernel_of
 from spmd._runtime.shards import all_reduce, reshard
 
 _SEED_STRIDE = 0x9E3779B1  # Keeps the seeds of one op's shards far from those of the next op's.
@@ -41,12 +41,14 @@ def _may_be(shape: Sequence[int], actual: Sequence[int]) -> bool:
 
 def lower(local: Local) -> AllReducing:
     """All that one rank does for an op. It yields what it all-reduces, and returns its outputs."""
-    op, kernel = local.op, local.kernel
+    op, kernel = local.op, kernel_of(local.op)
     results: Any
     if local.is_idle:
         results = _idle_results(local)
+    elif kernel:
+        results = kernel.run(local, **local.kernel_options)
     else:
-        results = KERNELS[kernel[0]](local, *kernel[1]) if kernel else local.placed().run()
+        results = local.placed().run()
     if inspect.isgenerator(results):
         results = yield from results
     results = as_list(results)
@@ -62,7 +64,7 @@ def lower(local: Local) -> AllReducing:
             outputs.append(local.xp.full([max(size, 0) for size in shape], 0, dtype))
             continue
         array = local.xp.convert(result, dtype)
-        if kernel and kernel[0] != "custom":
+        if kernel and kernel.is_reshaped:
             array = array.reshape(shape)
         if list(array.shape) != shape and not _may_be(shape, array.shape):
             raise ShardingError(

@@ -15,7 +15,7 @@ import numpy as np
 
 from spmd._core import DistTensorSpec, ShardingError, contains_spmd_rule
 from spmd._runtime.call import Call
-from spmd._runtime.kernels import USER_KERNELS, UserKernels
+from spmd._runtime.kernels.custom import unsharded_kernel
 from spmd.ops import _kernels
 from spmd.ops._dispatch import apply
 
@@ -119,7 +119,7 @@ def call(op: str, /, *args: Any, kernel: Callable[..., Any] | None = None, **att
     def refuse(*_: Any, **__: Any) -> Any:
         raise ShardingError(f"{op} has no NumPy kernel; pass kernel= here or to register_rule.")
 
-    kernel = kernel or USER_KERNELS.get(op, UserKernels()).whole or refuse
+    kernel = kernel or unsharded_kernel(op) or refuse
     results = apply(op, Call(kernel, args, attrs))
     return results[0] if len(results) == 1 else tuple(results)
 

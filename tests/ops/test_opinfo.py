@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from spmd._runtime.kernels import KERNELS
+from spmd._runtime.kernels.registry import KERNELS, Kernel
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("expecttest")
@@ -41,11 +41,11 @@ def has_ties(x):
 
 
 def total(local):
-    return local.xp.sum(local.widened(local.input("x")), local.shard._dims("axis"))
+    return local.xp.sum(local.widened(local.input("x")), local.kernel_options["axis"].dims)
 
 
 def count(local):
-    return local.shard.global_size("axis")
+    return local.kernel_options["axis"].global_size
 
 
 # Each is `mean`, with a fault that its variant shows.
@@ -62,8 +62,8 @@ FAULTS = {
 
 @pytest.mark.parametrize("variant", FAULTS)
 def test_each_variant_finds_its_kind_of_fault(variant, monkeypatch):
-    faulty = functools.wraps(KERNELS["mean"])(FAULTS[variant])
-    monkeypatch.setitem(KERNELS, "mean", faulty)
+    faulty = functools.wraps(KERNELS["mean"].run)(lambda local, axis: FAULTS[variant](local))
+    monkeypatch.setitem(KERNELS, "mean", Kernel(faulty))
 
     tally = opinfo.check(entries("mean"), most_samples=3)
 

@@ -95,6 +95,55 @@ def test_soft_labels_on_cut_classes_are_refused_in_forward_only():
 
 
 @pytest.mark.parametrize(
+    ("op", "inputs", "attrs"),
+    [
+        ("tril", ["[6@d0, 6@d1]"], {}),
+        ("concat", [["[12@(d0,d1)]", "[12@(d0,d1)]"]], {}),
+        ("aten.slice", ["[8@(2,d0)]"], {"end": 4}),
+        ("conv2d", ["[1, 4@d0, 3, 3]", "[4@d0, 2, 3, 3]"], {"groups": 2}),
+        ("group_norm", ["[1, 4@d0, 3]"], {"groups": 2}),
+        ("flash_attention", ["[1, 6@d0, 1, 4]", "[1, 6, 1, 4]", "[1, 6, 1, 4]"], {}),
+        ("batch_norm", ["[6@d0, 3]", "[3]", "[3]"], {}),
+    ],
+)
+def test_a_cut_that_a_stock_kernel_cannot_run_is_resharded(op, inputs, attrs):
+    def parsed(text):
+        return MESH.spec(f"f32{text}") if isinstance(text, str) else list(map(parsed, text))
+
+    specs = parsed(inputs)
+
+    _, [out, *_] = spmd.get_spmd_rule(op).infer_forward(*specs, **attrs)
+
+    assert set(out.dims_mapping) == {-1}
+    assert "@" in str(spmd.infer(op, *specs, **attrs).outputs[0])
+
+
+def test_the_copies_of_a_tile_are_not_cut():
+    answer = spmd.get_spmd_rule("tile").infer_backward(spec([3], [-1]), spec([6], [0]), [2])
+
+    assert mappings(answer) == [[-1], [-1]]
+
+
+@pytest.mark.parametrize(
+    ("op", "others", "attrs"),
+    [("squeeze", [], {}), ("batch_norm", [spec([3], [-1])] * 2, {"is_test": True})],
+)
+def test_a_cut_that_a_stock_kernel_can_run_is_kept(op, others, attrs):
+    _, [out, *_] = spmd.get_spmd_rule(op).infer_forward(spec([6, 3], [0, -1]), *others, **attrs)
+
+    assert out.dims_mapping == [0, -1]
+
+
+@pytest.mark.parametrize(("m", "n", "out"), [(6, 6, [0, -1]), (6, 8, [-1, 0])])
+def test_the_larger_dim_of_a_matmul_wins_an_axis(m, n, out):
+    answer = spmd.get_spmd_rule("matmul").infer_forward(
+        spec([m, 4], [0, -1]), spec([4, n], [-1, 0])
+    )
+
+    assert mappings(answer)[-1] == out
+
+
+@pytest.mark.parametrize(
     "call",
     [lambda f, x: f([x], {}), lambda f, x: f(x), lambda f, x: f(x, False, True, True, -100, -1)],
 )

@@ -28,8 +28,8 @@ if __name__ == "__main__":
 
 import spmd
 from spmd._rules.example import Example
-from spmd._runtime import losses, statistics
-from spmd._runtime.kernels import KERNELS
+from spmd._runtime.kernels import cross_entropy, norm, reduction
+from spmd._runtime.kernels.registry import kernel_of
 from spmd.torch._aten import rule_call
 from support.variants import VARIANTS
 
@@ -142,8 +142,10 @@ def check_call(tally, op, call, variant="plain"):
 
 
 def has_own_arithmetic(strategies):
-    kernels = [KERNELS[each._kernel[0]] for each in strategies if each._kernel]
-    return any(kernel.__module__ in (losses.__name__, statistics.__name__) for kernel in kernels)
+    families = {module.__name__ for module in (cross_entropy, norm, reduction)}
+    return any(
+        kernel and kernel.run.__module__ in families for kernel in map(kernel_of, strategies)
+    )
 
 
 def with_tensors(call, tensors, replacements):

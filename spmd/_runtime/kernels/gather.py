@@ -1,0 +1,35 @@
+"""The sharded kernel for embeddings, and for other ops that read elements by index."""
+
+from __future__ import annotations
+
+from spmd._core import LocalFactors
+from spmd._runtime.arrays import Array
+from spmd._runtime.call import Local
+from spmd._runtime.kernels.registry import sharded_kernel
+
+
+@sharded_kernel
+def lookup(
+    local: Local, *, rows: LocalFactors, ids_input: int, first_dim: int, wraps: bool
+) -> Array:
+    """Looks up the ids whose rows this rank holds, and gives zero for the rest.
+
+    The ids are `local.inputs[ids_input]`, and their dims start at `first_dim` in the output. With
+    `wraps`, a negative id counts from the end.
+    """
+    lib, count = local.xp.lib, rows.global_size
+    ids = local.xp.convert(local.inputs[ids_input], "int64")
+    if ((ids < (-count if wraps else 0)) | (ids >= count)).any():
+        raise IndexError(f"{local.op._name}: an index is out of range for {count} rows")
+    ids = lib.where(ids < 0, ids + count, ids) - rows.offset
+    is_held = (ids >= 0) & (ids < rows.size)
+    inputs = list(local.inputs)
+    if local.attr("scale_grad_by_freq"):  # Looking up row 0 for the other ids would count as a use.
+        inputs[ids_input] = ids[is_held]
+        out = local.xp.full(local.output_shapes[0], 0, local.op.outputs[0]._long_dtype)
+        out[is_held] = local.placed(inputs).run()
+        return out
+    inputs[ids_input] = lib.where(is_held, ids, 0)
+    found = local.placed(inputs).run()
+    trailing = [1] * (found.ndim - first_dim - ids.ndim)
+    return lib.where(is_held.reshape([*ids.shape, *trailing]), found, lib.zeros_like(found))
