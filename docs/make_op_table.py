@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from pathlib import Path
 
 import spmd
 from spmd._rules.describe import describe_factors, example_arguments
@@ -11,9 +12,13 @@ from spmd._rules.describe import describe_factors, example_arguments
 HEADER = """\
 # Op table
 
-Generated from the registry by `python docs/make_op_table.py > docs/op-table.md`. Each row gives the
-factors that can be cut in one small example call, by kind; other shapes and attrs may allow more or
-fewer. `spmd rules OP` shows a rule in full, and [Ops](ops.md) lists what has none.
+The rules of spmd {version}. Each row gives the factors that can be cut in one small example call,
+by kind; other shapes and attrs may allow more or fewer. `spmd rules` lists the rules of the
+installed build, `spmd rules OP` shows one in full, and [Ops](ops.md) lists what has none.
+
+`python docs/make_op_table.py > docs/op-table.md` makes this page from the registry. The tests fail
+if it lists an op or a cut that is gone, or is of another version. Between versions it may lack new
+ones.
 """
 
 
@@ -29,7 +34,9 @@ def cuts(name: str) -> str:
 
 
 def main() -> None:
-    print(HEADER, end="")
+    project = (Path(__file__).parents[1] / "pyproject.toml").read_text()
+    (version,) = re.findall(r'^version = "(.*)"', project, re.MULTILINE)
+    print(HEADER.format(version=version), end="")
     for title, is_aten in (("Paddle's names, and others", False), ("ATen, as `aten.NAME`", True)):
         rows = defaultdict(list)
         for name in spmd.rule_names():

@@ -68,9 +68,24 @@ def test_links_lead_somewhere_and_the_api_page_has_every_name():
     ] == []
 
 
-def test_the_op_table_is_that_of_the_registry():
+def claims(table):
+    """What an op table states: its header, each op, and each op's cuts as (op, kind, factor)."""
+    header, *sections = table.split("\n## ")
+    found = {header}
+    for prefix, section in zip(("", "aten."), sections, strict=True):
+        for cuts, names in re.findall(r"^\| (.*) \| `(.*)` \|$", section, re.MULTILINE):
+            for op in (prefix + name for name in names.split("` `")):
+                found.add(op)
+                for kind, factors in re.findall(r"(\w+): ([^;]*)", cuts):
+                    found.update((op, kind, factor) for factor in factors.split(", "))
+    return found
+
+
+def test_the_op_table_is_of_this_version_and_claims_only_what_the_registry_has():
     command = [sys.executable, str(ROOT / "docs" / "make_op_table.py")]
+    written = claims((ROOT / "docs" / "op-table.md").read_text())
 
     generated = subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
-    assert generated == (ROOT / "docs" / "op-table.md").read_text(), "run docs/make_op_table.py"
+    assert ("aten.mm", "reduce", "k") in written
+    assert written - claims(generated) == set(), "run docs/make_op_table.py"
