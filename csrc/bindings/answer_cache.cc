@@ -28,7 +28,7 @@ void CallKey::Add(const PySpec& spec) {
 bool CallKey::Add(py::handle value, int depth) {
   PyObject* object = value.ptr();
   if (depth > kDeepestNesting || words_.size() > kLongestKey) return false;
-  if (const PySpec* spec = AsExactly<PySpec>(value)) {
+  if (const PySpec* spec = As<PySpec>(value)) {
     Add(*spec);
   } else if (PyBool_Check(object) || value.is_none()) {
     AddWord(value.is_none() ? kNone : object == Py_True ? kTrue : kFalse);

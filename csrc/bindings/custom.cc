@@ -151,9 +151,16 @@ class PyBuilder {
   bool is_built_ = false;
 };
 
+}  // namespace
+
+template <>
+inline constexpr bool kIsNative<PyBuilder> = true;
+
+namespace {
+
 // Defines a builder method, whose body gets the arguments as an array.
 template <size_t N, class Body>
-void Def(py::class_<PyBuilder>& cls, const char* method, const char* const (&params)[N],
+void Def(NativeClass<PyBuilder>& cls, const char* method, const char* const (&params)[N],
          size_t required, Body body, const char* doc) {
   cls.def(
       method,
@@ -166,17 +173,19 @@ void Def(py::class_<PyBuilder>& cls, const char* method, const char* const (&par
       doc);
 }
 
+PyBuilder NewBuilder(const py::args& args, const py::kwargs& kwargs) {
+  const auto [op] = Unpack("SignatureBuilder", {"op"}, 1, args, kwargs);
+  const PyOpCall* given = As<PyOpCall>(op);
+  if (!given) FailType("op", "the OpCall that the rule was given", op);
+  return PyBuilder(given->call);
+}
+
 void BindBuilder(py::module_& module) {
   PrivateClass<PyFactor>(module, "Factor");
   PublicClass<PySignature>(module, "Signature",
                            "What an op means. SignatureBuilder.build makes one.");
-  auto cls =
-      PublicClass<PyBuilder>(module, "SignatureBuilder", "States what an op means, in factors.");
-  cls.def(py::init([](const py::args& args, const py::kwargs& kwargs) {
-    const auto [op] = Unpack("SignatureBuilder", {"op"}, 1, args, kwargs);
-    if (!As<PyOpCall>(op)) FailType("op", "the OpCall that the rule was given", op);
-    return std::make_unique<PyBuilder>(As<PyOpCall>(op)->call);
-  }));
+  NativeClass<PyBuilder> cls(module, "SignatureBuilder", "States what an op means, in factors.",
+                             &NewBuilder);
   const auto factor = [&](const char* method, FactorKind kind, const char* doc) {
     Def(
         cls, method, {"name", "size", "contiguous"}, kind != FactorKind::kWhole,

@@ -5,19 +5,18 @@
 #include "bindings/fast.h"
 #include "graph/dataflow.h"
 #include "ops/builtin.h"
-#include "rule/cheapest.h"
 #include "rule/explain.h"
 #include "rule/shard.h"
 
 namespace spmd::python {
 namespace {
 
-// Reads `(op, *args, mesh=None, **attrs)`. The strategy is left for the caller to choose.
-PyInference ReadCall(std::string_view function, const FastArguments& args) {
+// Reads `(op, *args, mesh=None, **attrs)`, and returns `answer(op, mesh, the inputs' layouts)`.
+py::object WithCall(std::string_view function, const FastArguments& args, const auto& answer) {
   if (args.positional.empty()) {
     Fail<TypeError>(function, "(op, *inputs, **attrs) is missing the op's name.");
   }
-  const RulePtr rule = DefaultRegistry().Get(ToText(args.positional[0], "an op's name"));
+  RulePtr rule = DefaultRegistry().Get(ToText(args.positional[0], "an op's name"));
   py::handle mesh = Py_None;
   SpecCall call;
   for (PyObject* value : args.positional.subspan(1)) call.Add(value);
@@ -29,56 +28,45 @@ PyInference ReadCall(std::string_view function, const FastArguments& args) {
     }
   }
 
-  PyInference result;
-  result.sharded.op = std::make_shared<const Op>(rule, call.arguments());
-  const Op& op = *result.sharded.op;
-  for (const Layout* layout : call.Layouts(op)) result.given.push_back(*layout);
-  PySpec holder;
-  if (!mesh.is_none()) holder.attr.mesh = ToMesh(mesh);
-  call.JoinMesh(op, holder, [] { return "mesh="; });
-  result.sharded.mesh = call.mesh(op);
-  return result;
+  auto op = std::make_shared<const Op>(std::move(rule), call.arguments());
+  const SmallVector<const Layout*, 4> layouts = call.Layouts(*op);
+  PySpec on_given_mesh;
+  if (!mesh.is_none()) on_given_mesh.attr.mesh = ToMesh(mesh);
+  call.JoinMesh(*op, on_given_mesh, [] { return "mesh="; });
+  const MeshPtr& shared_mesh = call.mesh(*op);
+  return answer(std::move(op), shared_mesh, layouts);
 }
 
-py::object Infer(PyObject*, const FastArguments& args) {
-  PyInference result = ReadCall("infer", args);
-  SmallVector<const Layout*, 4> inputs;
-  for (const Layout& layout : result.given) inputs.push_back(&layout);
-  result.sharded.strategy = Cheapest(result.sharded.op->sig, *result.sharded.mesh, {inputs});
-  return Instances<PyInference>::Make(std::move(result));
+py::object InferOne(PyObject*, const FastArguments& args) {
+  return WithCall("infer", args, [](auto op, const MeshPtr& mesh, const auto& layouts) {
+    return Make<Inference>(Infer(std::move(op), mesh, layouts));
+  });
 }
 
-py::list Inputs(const PyInference& self) {
-  const auto& [op, mesh, strategy] = self.sharded;
+py::object InferAll(PyObject*, const FastArguments& args) {
+  return WithCall("strategies", args, [](auto op, const MeshPtr& mesh, const auto& layouts) {
+    return ToList(AllInferences(std::move(op), mesh, layouts));
+  });
+}
+
+py::list Inputs(const Inference& self) {
   py::list specs;
-  for (int i = 0; i < op->sig.inputs.size(); ++i) {
-    specs.append(Instances<PySpec>::Make(
-        Spec{op->sig.inputs[i].type, NeededLayout(op->sig, i, strategy, self.given[i]), mesh}));
+  for (int i = 0; i < self.given.size(); ++i) specs.append(Make<PySpec>(self.input(i)));
+  return specs;
+}
+
+py::list Outputs(const Inference& self) {
+  py::list specs;
+  for (int i = 0; i < self.sharded.op->sig.outputs.size(); ++i) {
+    specs.append(Make<PySpec>(self.sharded.output(i)));
   }
   return specs;
 }
 
-py::list Outputs(const ShardedOp& sharded) {
-  py::list specs;
-  for (int i = 0; i < sharded.op->sig.outputs.size(); ++i) {
-    specs.append(Instances<PySpec>::Make(sharded.output(i)));
-  }
-  return specs;
-}
-
-// Each strategy as an inference whose inputs are already in place.
-py::object AllInferences(PyObject*, const FastArguments& args) {
-  PyInference result = ReadCall("strategies", args);
-  const Signature& sig = result.sharded.op->sig;
-  py::list all;
-  for (const Strategy& strategy : AllStrategies(sig, *result.sharded.mesh)) {
-    result.sharded.strategy = strategy;
-    for (int i = 0; i < sig.inputs.size(); ++i) {
-      if (sig.inputs[i].reading != Reading::kDType) result.given[i] = InputLayout(sig, i, strategy);
-    }
-    all.append(PyInference(result));
-  }
-  return all;
+py::list Statistics(const Inference& self) {
+  std::vector<Collective> collectives;
+  self.sharded.AppendStatistics(collectives);
+  return ToList(collectives);
 }
 
 // Where the caller put a parameter: its position, or its keyword.
@@ -87,7 +75,7 @@ py::object PlaceOf(const OpCall& call, int param) {
                                      : py::cast(call.KeywordOf(param));
 }
 
-py::dict LocalAttrs(const PyInference& self, const py::args& args, const py::kwargs& kwargs) {
+py::dict LocalAttrs(const Inference& self, const py::args& args, const py::kwargs& kwargs) {
   const int64_t rank = ToInt(Unpack("local_attrs", {"rank"}, 1, args, kwargs)[0], "rank");
   const Op& op = *self.sharded.op;
   const Shard shard(self.sharded, rank);
@@ -100,7 +88,7 @@ py::dict LocalAttrs(const PyInference& self, const py::args& args, const py::kwa
 }
 
 // By the name that rules use: (where the caller put it, its value if it is an attr).
-py::dict Parameters(const PyInference& self) {
+py::dict Parameters(const Inference& self) {
   const OpCall& call = self.sharded.op->call;
   py::dict parameters;
   for (int i = 0; i < std::ssize(call.schema().params); ++i) {
@@ -111,7 +99,7 @@ py::dict Parameters(const PyInference& self) {
 }
 
 // For each input: (its parameter's name, its index in a list argument or -1).
-py::list Operands(const PyInference& self) {
+py::list Operands(const Inference& self) {
   const OpCall& call = self.sharded.op->call;
   py::list operands;
   for (const Operand& input : call.inputs()) {
@@ -120,17 +108,17 @@ py::list Operands(const PyInference& self) {
   return operands;
 }
 
-py::object KernelName(const PyInference& self) {
+py::object KernelName(const Inference& self) {
   const KernelChoice* kernel = self.sharded.kernel();
   return kernel ? py::cast(kernel->name) : py::none();
 }
 
-bool BlocksGradients(const PyInference& self) {
+bool BlocksGradients(const Inference& self) {
   const auto& [op, mesh, strategy] = self.sharded;
   return !AxesThatBlockGradients(op->sig, strategy, *mesh).empty();
 }
 
-py::list Placeholders(const PyInference& self) {
+py::list Placeholders(const Inference& self) {
   py::list flags;
   for (const OperandInfo& output : self.sharded.op->sig.outputs) {
     flags.append(output.is_placeholder);
@@ -138,18 +126,18 @@ py::list Placeholders(const PyInference& self) {
   return flags;
 }
 
-py::list Unread(const PyInference& self) {
+py::list Unread(const Inference& self) {
   py::list flags;
   for (const OperandInfo& input : self.sharded.op->sig.inputs) flags.append(input.is_unread());
   return flags;
 }
 
 // The specs of the inputs' gradients and of the outputs', as training lays them out.
-py::tuple GradientSpecs(const PyInference& self) {
+py::tuple GradientSpecs(const Inference& self) {
   const ShardedOp& sharded = self.sharded;
   const auto gradient = [&](Spec spec) {
     spec.layout = GradientLayout(spec.layout, sharded.strategy.factors.used_axes());
-    return Instances<PySpec>::Make(std::move(spec));
+    return Make<PySpec>(std::move(spec));
   };
   py::list inputs, outputs;
   for (int i = 0; i < sharded.op->sig.inputs.size(); ++i) inputs.append(gradient(sharded.input(i)));
@@ -161,7 +149,7 @@ py::tuple GradientSpecs(const PyInference& self) {
 
 // For each of `_statistics`: (its name, its elements on a rank, its dtype or None, and whether
 // backward all-reduces its gradient).
-py::list StatisticBuffers(const PyInference& self, int64_t rank) {
+py::list StatisticBuffers(const Inference& self, int64_t rank) {
   const ShardedOp& sharded = self.sharded;
   const Shard shard(sharded, rank);
   py::list buffers;
@@ -179,7 +167,7 @@ py::list StatisticBuffers(const PyInference& self, int64_t rank) {
 
 // (the call, its factors as (name, kind, size, op), inputs and outputs as (name, dims), and the
 // names in each linear group).
-py::tuple SignatureOf(const PyInference& self) {
+py::tuple SignatureOf(const Inference& self) {
   const Op& op = *self.sharded.op;
   py::list factors, inputs, outputs, groups;
   for (int id = 0; id < op.sig.factors.size(); ++id) {
@@ -205,39 +193,27 @@ py::tuple SignatureOf(const PyInference& self) {
 }  // namespace
 
 void BindInference(py::module_& module) {
-  const auto statistics = [](const PyInference& self, std::vector<Collective> collectives) {
-    self.sharded.AppendStatistics(collectives);
-    return ToList(collectives);
-  };
-  PublicClass<PyInference>(
+  NativeClass<Inference>(
       module, "Inference",
       "How one op runs: the specs it needs and gives, and the collectives that takes.")
       .def_property_readonly("inputs", &Inputs)
-      .def_property_readonly("outputs",
-                             [](const PyInference& self) { return Outputs(self.sharded); })
+      .def_property_readonly("outputs", &Outputs)
       .def_property_readonly("collectives",
-                             [=](const PyInference& self) {
-                               std::vector<Collective> moves;
-                               for (int i = 0; i < self.given.size(); ++i) {
-                                 self.sharded.AppendMoves(moves, i, self.given[i]);
-                               }
-                               return statistics(self, std::move(moves));
-                             })
-      .def_property_readonly("_statistics",
-                             [=](const PyInference& self) { return statistics(self, {}); })
+                             [](const Inference& self) { return ToList(self.collectives()); })
+      .def_property_readonly("_statistics", &Statistics)
       .def_property_readonly("_name",
-                             [](const PyInference& self) { return self.sharded.op->call.name(); })
-      .def_property_readonly(
-          "_is_in_place", [](const PyInference& self) { return self.sharded.op->sig.is_in_place; })
+                             [](const Inference& self) { return self.sharded.op->call.name(); })
+      .def_property_readonly("_is_in_place",
+                             [](const Inference& self) { return self.sharded.op->sig.is_in_place; })
       .def_property_readonly("_has_addend",
-                             [](const PyInference& self) {
+                             [](const Inference& self) {
                                return std::ranges::any_of(self.sharded.op->sig.inputs,
                                                           &OperandInfo::is_addend);
                              })
       .def_property_readonly("_mesh",
-                             [](const PyInference& self) { return PyMesh{self.sharded.mesh}; })
+                             [](const Inference& self) { return PyMesh{self.sharded.mesh}; })
       .def_property_readonly("_is_random",
-                             [](const PyInference& self) { return self.sharded.op->sig.is_random; })
+                             [](const Inference& self) { return self.sharded.op->sig.is_random; })
       .def_property_readonly("_parameters", &Parameters)
       .def_property_readonly("_operands", &Operands)
       .def_property_readonly("_signature", &SignatureOf)
@@ -251,16 +227,15 @@ void BindInference(py::module_& module) {
            "The attrs that differ on this rank, such as a reshape's sizes, by position or keyword "
            "as they were passed.")
       .def("_input_as_cut",  // As its factors lay it out, even if it is unread and so stays put.
-           [](const PyInference& self, int input) { return PySpec(self.sharded.input(input)); })
-      .def("_shard",
-           [](const PyInference& self, int64_t rank) { return Shard(self.sharded, rank); })
+           [](const Inference& self, int input) { return PySpec(self.sharded.input(input)); })
+      .def("_shard", [](const Inference& self, int64_t rank) { return Shard(self.sharded, rank); })
       .def("__repr__",
-           [](const PyInference& self) { return ExplainInference(self.sharded, self.given); });
+           [](const Inference& self) { return ExplainInference(self.sharded, self.given); });
 
-  DefFast<Infer>(module, "infer", R"(The cheapest way to run an op on tensors laid out as given.
+  DefFast<InferOne>(module, "infer", R"(The cheapest way to run an op on tensors laid out as given.
 
 infer("matmul", x, w, trans_y=True))");
-  DefFast<AllInferences>(module, "all_inferences", "");
+  DefFast<InferAll>(module, "all_inferences", "");
 }
 
 }  // namespace spmd::python

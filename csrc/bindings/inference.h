@@ -1,14 +1,13 @@
 #pragma once
 
 #include "bindings/types.h"
-#include "rule/op.h"
+#include "rule/inference.h"
 
 namespace spmd::python {
 
 // What `infer` returns, and what runs a plan's node.
-struct PyInference {
-  ShardedOp sharded;
-  SmallVector<Layout, 3> given;  // The inputs' layouts before any move.
-};
+using PyInference = Inference;
+template <>
+inline constexpr bool kIsNative<Inference> = true;
 
 }  // namespace spmd::python

@@ -83,11 +83,11 @@ AxisSet ToAxes(py::handle names, const Mesh& mesh) {
 }
 
 void BindMesh(py::module_& module) {
-  auto mesh = PublicClass<PyMesh>(module, "ProcessMesh", R"(Process ids arranged on named axes.
+  NativeClass<PyMesh> mesh(module, "ProcessMesh", R"(Process ids arranged on named axes.
 
-ProcessMesh([[0, 1, 2, 3], [4, 5, 6, 7]], dim_names=["dp", "tp"]))");
-  mesh.def(py::init(&NewMesh))
-      .def_property_readonly("shape", [](const PyMesh& self) { return ToList(self.mesh->shape()); })
+ProcessMesh([[0, 1, 2, 3], [4, 5, 6, 7]], dim_names=["dp", "tp"]))",
+                           &NewMesh);
+  mesh.def_property_readonly("shape", [](const PyMesh& self) { return ToList(self.mesh->shape()); })
       .def_property_readonly("ndim", [](const PyMesh& self) { return self.mesh->ndim(); })
       .def_property_readonly("size", [](const PyMesh& self) { return self.mesh->ranks().size(); })
       .def_property_readonly("dim_names",
@@ -105,7 +105,7 @@ ProcessMesh([[0, 1, 2, 3], [4, 5, 6, 7]], dim_names=["dp", "tp"]))");
       });
   DefValueEquality(mesh);
   DefPickling(mesh, [](const PyMesh& self) {
-    return py::make_tuple(py::type::of<PyMesh>(),
+    return py::make_tuple(TypeObject<PyMesh>(),
                           py::make_tuple(NestedRanks(*self.mesh), ToList(self.mesh->names())));
   });
   DefMethod(

@@ -24,16 +24,22 @@ class PyRule {
   RulePtr rule_;
 };
 
+}  // namespace
+
+template <>
+inline constexpr bool kIsNative<PyRule> = true;
+
+namespace {
+
 template <bool kIsBackward>
 py::object Infer(PyObject* object, const FastArguments& args) {
   static AnswerCache& cache = *new AnswerCache;
-  PyRule* self = As<PyRule>(object);
-  if (!self) Fail<TypeError>("a rule comes from spmd.get_spmd_rule.");
-  const RulePtr& rule = self->rule();
+  PyRule& self = Self<PyRule>(object);
+  const RulePtr& rule = self.rule();
   CallKey key;
   key.AddWord(reinterpret_cast<intptr_t>(rule.get()) + kIsBackward);
   // The version counts, since a new rule may get an old one's address.
-  key.AddWord(self->version() << 16 | args.names.size());
+  key.AddWord(self.version() << 16 | args.names.size());
   const auto add = [&](PyObject* value) { return key.Add(value); };
   // A rule in Python always runs: nothing makes it pure.
   const bool is_cacheable =
@@ -48,7 +54,7 @@ py::object Infer(PyObject* object, const FastArguments& args) {
 }
 
 py::object RestoreRule(PyObject*, const FastArguments& arguments) {
-  return py::cast(PyRule(ToText(arguments.tuple()[0], "an op's name")));
+  return Make<PyRule>(ToText(arguments.tuple()[0], "an op's name"));
 }
 
 std::string_view OpName(std::string_view function, const py::args& args, const py::kwargs& kwargs) {
@@ -58,7 +64,7 @@ std::string_view OpName(std::string_view function, const py::args& args, const p
 }  // namespace
 
 void BindPaddleRules(py::module_& module) {
-  auto cls = PublicClass<PyRule>(module, "SpmdRule", "An op's rule, as get_spmd_rule returns it.");
+  NativeClass<PyRule> cls(module, "SpmdRule", "An op's rule, as get_spmd_rule returns it.");
   cls.def_property_readonly("name", [](PyRule& self) { return self.rule()->name; })
       .def_property_readonly("_forms",
                              [](PyRule& self) {
@@ -96,7 +102,7 @@ Call it as (x, y, out, attr, ...) or as ([x, y], [out], {"attr": value}).)");
   module.def(
       "get_spmd_rule",
       [](const py::args& args, const py::kwargs& kwargs) {
-        return PyRule(OpName("get_spmd_rule", args, kwargs));
+        return Make<PyRule>(OpName("get_spmd_rule", args, kwargs));
       },
       "The rule for an op name. Raises UnknownOpError if there is none.");
   module.def(

@@ -161,20 +161,20 @@ class PaddleCall : public SpecCall {
 
 py::tuple Answer::ToPython() const {
   const Layout* next = layouts.begin();
-  const auto attr = [&] { return Instances<PyDistAttr>::Make(mesh, *next++); };
-  const auto list = [](ptrdiff_t length, const auto& item) {
-    py::list items(length);
-    for (ptrdiff_t i = 0; i < length; ++i) PyList_SET_ITEM(items.ptr(), i, item(i).release().ptr());
-    return items;
+  const auto next_attr = [&] { return Make<DistAttr>(mesh, *next++); };
+  const auto next_attrs = [&](ptrdiff_t count) {
+    py::list attrs(count);
+    for (ptrdiff_t i = 0; i < count; ++i) {
+      PyList_SET_ITEM(attrs.ptr(), i, next_attr().release().ptr());
+    }
+    return attrs;
   };
-  const auto attrs = [&](ptrdiff_t length) {
-    return list(length, [&](ptrdiff_t) { return attr(); });
-  };
-  py::list inputs = list(nesting.size(), [&](ptrdiff_t i) -> py::object {
-    if (nesting[i] == kSingle) return attr();
-    return attrs(nesting[i]);
-  });
-  py::list outputs = attrs(layouts.end() - next);
+  py::list inputs(nesting.size());
+  for (int i = 0; i < nesting.size(); ++i) {
+    py::object input = nesting[i] == kSingle ? next_attr() : next_attrs(nesting[i]);
+    PyList_SET_ITEM(inputs.ptr(), i, input.release().ptr());
+  }
+  py::list outputs = next_attrs(layouts.end() - next);
   py::tuple both(2);
   PyTuple_SET_ITEM(both.ptr(), 0, inputs.release().ptr());
   PyTuple_SET_ITEM(both.ptr(), 1, outputs.release().ptr());

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bindings/fast.h"
+#include "bindings/types.h"
 
 namespace spmd::python {
 

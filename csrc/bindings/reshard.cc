@@ -1,9 +1,8 @@
 // Collectives, and the steps from one spec to another.
-#include "layout/reshard.h"
-
 #include "bindings/fast.h"
-#include "layout/text.h"
+#include "bindings/types.h"
 #include "rule/explain.h"
+#include "rule/inference.h"
 
 namespace spmd::python {
 namespace {
@@ -16,37 +15,20 @@ std::pair<Spec, Spec> ReadEnds(py::handle src, py::handle dst) {
   const Spec to = checked(As<PySpec>(dst) ? py::reinterpret_borrow<py::object>(dst)
                                           : src.attr("_placed")(PyMesh{from.mesh}, dst),
                           "dst");
-  if (from.mesh != to.mesh) {
-    Fail("reshard_steps: src is on mesh ", *from.mesh, " and dst on mesh ", *to.mesh,
-         "; both must be on the same mesh.");
-  }
-  const bool dtypes_agree = from.type.dtype == to.type.dtype ||
-                            from.type.dtype == DType::kUnknown || to.type.dtype == DType::kUnknown;
-  if (from.type.shape != to.type.shape || !dtypes_agree) {
-    Fail("reshard_steps: src is ", from.type, " and dst is ", to.type,
-         "; both must have the same shape and dtype.");
-  }
   return {from, to};
 }
 
-py::list ReshardCollectives(const py::args& args, const py::kwargs& kwargs) {
+py::list Collectives(const py::args& args, const py::kwargs& kwargs) {
   const auto [src, dst] = Unpack("reshard_steps", {"src", "dst"}, 2, args, kwargs);
   const auto [from, to] = ReadEnds(src, dst);
-  const Mesh* mesh = from.mesh.get();
-  std::vector<Collective> collectives;
-  for (const ReshardStep& step : ReshardSteps(from.type, from.layout, to.layout, *mesh)) {
-    AppendCollectives(
-        collectives, {&step, 1}, from.type, *mesh,
-        Cat("takes ", FormatLayout(step.from, mesh), " to ", FormatLayout(step.to, mesh)));
-  }
-  return ToList(collectives);
+  return ToList(ReshardCollectives(from, to));
 }
 
 // All steps, local ones too, as (kind, axes, spec before, spec after).
 py::list Steps(py::handle src, py::handle dst) {
   const auto [from, to] = ReadEnds(src, dst);
   py::list steps;
-  for (const ReshardStep& step : ReshardSteps(from.type, from.layout, to.layout, *from.mesh)) {
+  for (const ReshardStep& step : ReshardSteps(from, to)) {
     steps.append(py::make_tuple(NameOf(step.kind), py::tuple(ToList(from.mesh->names(step.axes))),
                                 PySpec({from.type, step.from, from.mesh}),
                                 PySpec({from.type, step.to, from.mesh})));
@@ -105,7 +87,7 @@ void BindCollective(py::module_& module) {
 
 void BindReshard(py::module_& module) {
   BindCollective(module);
-  module.def("reshard_steps", &ReshardCollectives,
+  module.def("reshard_steps", &Collectives,
              "The cheapest list of collectives from the spec src to the spec, or layout, dst.");
   module.def("steps", &Steps);
 }

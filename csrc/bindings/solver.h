@@ -1,6 +1,6 @@
 #pragma once
 
-#include "bindings/convert.h"
+#include "bindings/classes.h"
 #include "solver/budget.h"
 
 namespace spmd::python {

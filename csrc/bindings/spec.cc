@@ -1,11 +1,14 @@
-// TensorDistAttr and DistTensorSpec. Setters check only the value itself; see PyDistAttr.
+// TensorDistAttr and DistTensorSpec. Setters check only the value itself.
 #include "bindings/fast.h"
+#include "bindings/types.h"
 #include "layout/geometry.h"
 #include "layout/text.h"
 #include "rule/strategy.h"
 
 namespace spmd::python {
 namespace {
+
+using enum MappingKind;
 
 int ToMeshDim(py::handle value, std::string_view what) {
   const std::optional<int64_t> axis = AsInt(value, what);
@@ -19,63 +22,45 @@ int ToMeshDim(py::handle value, std::string_view what) {
   return static_cast<int>(*axis);
 }
 
-void SetMapping(PyDistAttr& attr, py::handle mapping, bool is_nested) {
-  const char* what = is_nested ? "multi_dims_mapping" : "dims_mapping";
-  Layout layout;
+void SetMapping(DistAttr& attr, py::handle value, MappingKind kind) {
+  DimsMapping mapping;
   const auto add = [&](py::handle entry) {
-    const int axis = ToMeshDim(entry, what);
-    if (axis < 0) return;
-    if (layout.Find(axis)) {
-      Fail(what, " uses mesh dim ", axis, " twice; a mesh dim cuts one tensor dim at most.");
-    }
-    layout.cuts.push_back({layout.rank, axis});
+    if (const int axis = ToMeshDim(entry, NameOf(kind)); axis >= 0) mapping.back().push_back(axis);
   };
-  for (py::handle entry : ToItems(mapping, what, "a list")) {
-    if (layout.rank == kMaxRank) {
-      Fail(what, " is too long: a tensor's rank is at most ", kMaxRank, ".");
+  for (py::handle entry : ToItems(value, NameOf(kind), "a list")) {
+    if (std::ssize(mapping) == kMaxRank) {
+      Fail(NameOf(kind), " is too long: a tensor's rank is at most ", kMaxRank, ".");
     }
-    if (is_nested) {
-      for (py::handle inner : ToItems(entry, "each entry of multi_dims_mapping", "a list")) {
-        add(inner);
-      }
-    } else {
+    mapping.emplace_back();
+    if (kind == kSingle) {
       add(entry);
+      continue;
     }
-    ++layout.rank;
+    for (py::handle inner : ToItems(entry, "each entry of multi_dims_mapping", "a list")) {
+      add(inner);
+    }
   }
-  layout.SetPartial(attr.layout.partial, attr.layout.op);
-  attr.layout = Rebase(std::move(layout), nullptr, attr.mesh.get());
+  attr.SetMapping(mapping, kind);
 }
 
-py::list GetMapping(const PyDistAttr& attr, bool is_nested) {
-  const Layout plain = Rebase(attr.layout, attr.mesh.get(), nullptr);
-  py::list mapping(plain.rank);
-  for (int dim = 0; dim < plain.rank; ++dim) {
-    Ints axes;
-    bool is_strided = false;
-    for (const Cut& cut : plain.CutsOf(dim)) {
-      axes.push_back(cut.axis);
-      is_strided |= cut.blocks != 1;
+py::list GetMapping(const DistAttr& attr, MappingKind kind) {
+  py::list mapping;
+  for (const auto& axes : attr.Mapping(kind)) {
+    if (kind == kMulti) {
+      mapping.append(ToList(axes));
+    } else {
+      mapping.append(axes.empty() ? -1 : axes[0]);
     }
-    if (is_strided || (axes.size() > 1 && !is_nested)) {
-      Fail(is_nested ? "multi_dims_mapping" : "dims_mapping", " cannot show the layout ",
-           FormatLayout(attr.layout, attr.mesh.get()), ": dim ", dim,
-           is_strided ? " has a strided cut. Read the spec's layout."
-                      : " is cut over several mesh axes. Read multi_dims_mapping.");
-    }
-    mapping[dim] = is_nested ? py::object(ToList(axes)) : py::int_(axes.empty() ? -1 : axes[0]);
   }
   return mapping;
 }
 
-py::object GetMesh(const PyDistAttr& attr) {
+py::object GetMesh(const DistAttr& attr) {
   return attr.mesh ? py::cast(PyMesh{attr.mesh}) : py::none();
 }
 
-void SetMesh(PyDistAttr& attr, py::handle value) {
-  const MeshPtr mesh = value.is_none() ? nullptr : ToMesh(value, "process_mesh");
-  attr.layout = Rebase(attr.layout, attr.mesh.get(), mesh.get());
-  attr.mesh = mesh;
+void SetMesh(DistAttr& attr, py::handle value) {
+  attr.SetMesh(value.is_none() ? nullptr : ToMesh(value, "process_mesh"));
 }
 
 AxisSet ToMeshDims(py::handle dims) {
@@ -91,19 +76,13 @@ AxisSet ToMeshDims(py::handle dims) {
   return axes;
 }
 
-void SetPartialDims(PyDistAttr& attr, const py::args& args, const py::kwargs& kwargs) {
+void SetPartialDims(DistAttr& attr, const py::args& args, const py::kwargs& kwargs) {
   const auto [dims, name] = Unpack("_set_partial_dims", {"dims", "op"}, 1, args, kwargs);
   const ReduceOp op = name.is_none() ? ReduceOp::kSum : ParseReduceOp(ToText(name, "op"));
-  const AxisSet axes = ToMeshDims(dims);
-  if (axes.empty()) return;
-  if (!(attr.layout.partial - axes).empty() && attr.layout.op != op) {
-    Fail("the tensor is already partial by ", attr.layout.op, ", and cannot also be by ", op,
-         ": the two do not commute.");
-  }
-  attr.layout.SetPartial(attr.layout.partial | axes, op);
+  attr.AddPartial(ToMeshDims(dims), op);
 }
 
-py::dict GetPartial(const PyDistAttr& attr) {
+py::dict GetPartial(const DistAttr& attr) {
   py::dict partial;
   for (int axis : attr.layout.partial) partial[py::int_(axis)] = NameOf(attr.layout.op);
   return partial;
@@ -112,21 +91,20 @@ py::dict GetPartial(const PyDistAttr& attr) {
 // What the two classes share: a spec answers for its attr.
 template <class Class, class AttrOf>
 void DefAttrViews(Class& cls, AttrOf attr_of) {
-  using Self = typename Class::type;
-  for (const bool is_nested : {false, true}) {
+  using Holder = typename Class::type;
+  for (const MappingKind kind : {kSingle, kMulti}) {
     cls.def_property(
-        is_nested ? "multi_dims_mapping" : "dims_mapping",
-        [=](Self& self) { return GetMapping(attr_of(self), is_nested); },
-        [=](Self& self, py::handle value) { SetMapping(attr_of(self), value, is_nested); });
+        NameOf(kind), [=](Holder& self) { return GetMapping(attr_of(self), kind); },
+        [=](Holder& self, py::handle value) { SetMapping(attr_of(self), value, kind); });
   }
   cls.def_property(
-      "process_mesh", [=](Self& self) { return GetMesh(attr_of(self)); },
-      [=](Self& self, py::handle value) { SetMesh(attr_of(self), value); });
-  cls.def_property_readonly("partial", [=](Self& self) { return GetPartial(attr_of(self)); });
+      "process_mesh", [=](Holder& self) { return GetMesh(attr_of(self)); },
+      [=](Holder& self, py::handle value) { SetMesh(attr_of(self), value); });
+  cls.def_property_readonly("partial", [=](Holder& self) { return GetPartial(attr_of(self)); });
   DefMethod(cls, "_is_partial", nullptr,
-            [=](Self& self) { return !attr_of(self).layout.partial.empty(); });
+            [=](Holder& self) { return !attr_of(self).layout.partial.empty(); });
   DefMethod(cls, "_partial_dims", nullptr,
-            [=](Self& self) { return py::set(ToList(attr_of(self).layout.partial)); });
+            [=](Holder& self) { return py::set(ToList(attr_of(self).layout.partial)); });
   DefValueEquality(cls);
 }
 
@@ -136,14 +114,14 @@ py::list CutsToPython(const Layout& layout) {
   return cuts;
 }
 
-py::tuple SaveAttr(const PyDistAttr& attr) {
+py::tuple SaveAttr(const DistAttr& attr) {
   return py::make_tuple(GetMesh(attr), attr.layout.rank, CutsToPython(attr.layout),
                         ToList(attr.layout.partial), NameOf(attr.layout.op));
 }
 
 py::object RestoreAttr(PyObject*, const FastArguments& arguments) {
   const py::tuple state = arguments.tuple();
-  PyDistAttr attr;
+  DistAttr attr;
   SetMesh(attr, state[0]);
   attr.layout.rank = state[1].cast<int>();
   for (py::handle entry : state[2]) {
@@ -154,34 +132,35 @@ py::object RestoreAttr(PyObject*, const FastArguments& arguments) {
   return py::cast(attr);
 }
 
-const PyDistAttr& ToAttr(py::handle value, std::string_view what) {
-  if (const PyDistAttr* attr = As<PyDistAttr>(value)) return *attr;
+const DistAttr& ToAttr(py::handle value, std::string_view what) {
+  if (const DistAttr* attr = As<DistAttr>(value)) return *attr;
   FailType(what, "a TensorDistAttr", value);
 }
 
+DistAttr NewAttr(const py::args& args, const py::kwargs& kwargs) {
+  const auto [other] = Unpack("TensorDistAttr", {"other"}, 0, args, kwargs);
+  return other.is_none() ? DistAttr() : ToAttr(other, "other");
+}
+
 void BindDistAttr(py::module_& module) {
-  auto cls = PublicClass<PyDistAttr>(module, "TensorDistAttr",
-                                     "A mesh and a layout, seen through dims_mapping: the mesh dim "
-                                     "that cuts each tensor dim, or -1.");
-  cls.def(py::init([](const py::args& args, const py::kwargs& kwargs) {
-       const auto [other] = Unpack("TensorDistAttr", {"other"}, 0, args, kwargs);
-       return other.is_none() ? PyDistAttr() : ToAttr(other, "other");
-     }))
-      .def("_set_partial_dims", &SetPartialDims)
-      .def("__repr__", [](const PyDistAttr& self) {
-        return Cat("TensorDistAttr(", FormatLayout(self.layout, self.mesh.get()),
-                   self.mesh ? Cat(" on mesh ", *self.mesh) : " with no mesh", ")");
-      });
+  NativeClass<DistAttr> cls(module, "TensorDistAttr",
+                            "A mesh and a layout, seen through dims_mapping: the mesh dim "
+                            "that cuts each tensor dim, or -1.",
+                            &NewAttr);
+  cls.def("_set_partial_dims", &SetPartialDims).def("__repr__", [](const DistAttr& self) {
+    return Cat("TensorDistAttr(", FormatLayout(self.layout, self.mesh.get()),
+               self.mesh ? Cat(" on mesh ", *self.mesh) : " with no mesh", ")");
+  });
   DefFast<RestoreAttr>(module, "restore_attr", "");
-  DefPickling(cls, [module](const PyDistAttr& self) {
+  DefPickling(cls, [module](const DistAttr& self) {
     return py::make_tuple(module.attr("restore_attr"), SaveAttr(self));
   });
-  DefAttrViews(cls, [](PyDistAttr& self) -> PyDistAttr& { return self; });
-  DefMethod(cls, "_clean_partial_dims", "dims", [](PyDistAttr& self, py::handle dims) {
+  DefAttrViews(cls, [](DistAttr& self) -> DistAttr& { return self; });
+  DefMethod(cls, "_clean_partial_dims", "dims", [](DistAttr& self, py::handle dims) {
     self.layout.SetPartial(self.layout.partial - ToMeshDims(dims), self.layout.op);
   });
   DefMethod(cls, "_clean_partial_status", nullptr,
-            [](PyDistAttr& self) { self.layout.SetPartial({}, self.layout.op); });
+            [](DistAttr& self) { self.layout.SetPartial({}, self.layout.op); });
 }
 
 PySpec NewSpec(const py::args& args, const py::kwargs& kwargs) {
@@ -226,18 +205,18 @@ PySpec Place(const PySpec& self, py::handle mesh, py::handle layout) {
 }
 
 void BindTensorSpec(py::module_& module) {
-  auto cls = PublicClass<PySpec>(module, "DistTensorSpec", R"(A tensor's shape, dtype and layout.
+  NativeClass<PySpec> cls(module, "DistTensorSpec", R"(A tensor's shape, dtype and layout.
 
-Made by mesh.spec("f32[8@dp, 16]"), DistTensorSpec(shape, dist_attr) or DistTensorSpec(other).)");
-  cls.def(py::init(&NewSpec))
-      .def_property(
-          "shape", [](const PySpec& self) { return ToList(self.type.shape); },
-          [](PySpec& self, py::handle shape) { self.type.shape = ToShape(shape); })
+Made by mesh.spec("f32[8@dp, 16]"), DistTensorSpec(shape, dist_attr) or DistTensorSpec(other).)",
+                          &NewSpec);
+  cls.def_property(
+         "shape", [](const PySpec& self) { return ToList(self.type.shape); },
+         [](PySpec& self, py::handle shape) { self.type.shape = ToShape(shape); })
       .def_property(
           "dtype", [](const PySpec& self) { return FromDType(self.type.dtype); },
           [](PySpec& self, py::handle dtype) { self.type.dtype = ToDType(dtype); })
       .def_property(
-          "dist_attr", [](PySpec& self) -> PyDistAttr& { return self.attr; },
+          "dist_attr", [](py::handle self) { return MakeView(self, Self<PySpec>(self).attr); },
           [](PySpec& self, py::handle attr) { self.attr = ToAttr(attr, "dist_attr"); })
       .def_property_readonly("ndim", [](const PySpec& self) { return self.type.rank(); })
       .def_property_readonly("layout",
@@ -268,11 +247,10 @@ Made by mesh.spec("f32[8@dp, 16]"), DistTensorSpec(shape, dist_attr) or DistTens
         return FormatSpec(self.type, self.attr.layout, self.attr.mesh.get());
       });
   DefPickling(cls, [](const PySpec& self) {
-    return py::make_tuple(
-        py::type::of<PySpec>(),
-        py::make_tuple(ToList(self.type.shape), PyDistAttr(self.attr), FromDType(self.type.dtype)));
+    return py::make_tuple(TypeObject<PySpec>(), py::make_tuple(ToList(self.type.shape), self.attr,
+                                                               FromDType(self.type.dtype)));
   });
-  DefAttrViews(cls, [](PySpec& self) -> PyDistAttr& { return self.attr; });
+  DefAttrViews(cls, [](PySpec& self) -> DistAttr& { return self.attr; });
   DefMethod(
       cls, "local_shape", "rank",
       [](const PySpec& self, py::handle rank) {
@@ -282,9 +260,9 @@ Made by mesh.spec("f32[8@dp, 16]"), DistTensorSpec(shape, dist_attr) or DistTens
       },
       "The shape of the shard that the process with this id holds.");
   DefMethod(cls, "get_dims_mapping", nullptr,
-            [](const PySpec& self) { return GetMapping(self.attr, false); });
+            [](const PySpec& self) { return GetMapping(self.attr, kSingle); });
   DefMethod(cls, "set_dims_mapping", "dims_mapping",
-            [](PySpec& self, py::handle value) { SetMapping(self.attr, value, false); });
+            [](PySpec& self, py::handle value) { SetMapping(self.attr, value, kSingle); });
   DefMethod(cls, "get_process_mesh", nullptr,
             [](const PySpec& self) { return GetMesh(self.attr); });
   DefMethod(cls, "set_process_mesh", "process_mesh",

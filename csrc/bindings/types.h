@@ -1,8 +1,9 @@
 // The C++ side of the Python classes that several binding files share.
 #pragma once
 
-#include "bindings/convert.h"
+#include "bindings/native.h"
 #include "graph/pins.h"
+#include "layout/dist_attr.h"
 
 namespace spmd::python {
 
@@ -10,6 +11,8 @@ struct PyMesh {
   MeshPtr mesh;
   friend bool operator==(const PyMesh&, const PyMesh&) = default;
 };
+template <>
+inline constexpr bool kIsNative<PyMesh> = true;
 
 struct PyLayout {
   MeshPtr mesh;
@@ -17,12 +20,9 @@ struct PyLayout {
   friend bool operator==(const PyLayout&, const PyLayout&) = default;
 };
 
-// TensorDistAttr. Its parts are set one by one, so they need not fit together until it is read.
-struct PyDistAttr {
-  MeshPtr mesh;  // Null until set.
-  Layout layout;
-  friend bool operator==(const PyDistAttr&, const PyDistAttr&) = default;
-};
+// TensorDistAttr.
+template <>
+inline constexpr bool kIsNative<DistAttr> = true;
 
 // DistTensorSpec.
 struct PySpec {
@@ -35,27 +35,21 @@ struct PySpec {
   Spec Checked() const;
 
   TensorType type;
-  PyDistAttr attr;
+  DistAttr attr;
   friend bool operator==(const PySpec&, const PySpec&) = default;
 };
+template <>
+inline constexpr bool kIsNative<PySpec> = true;
 
-// The C++ object inside `value`, or null if that is of another type or a subclass. `cast` would
-// look the type up in two hash tables, for each argument of each call.
-template <class T>
-T* AsExactly(py::handle value) {
-  if (Py_TYPE(value.ptr()) != type_object<T>) return nullptr;
-  return static_cast<T*>(
-      reinterpret_cast<py::detail::instance*>(value.ptr())->simple_value_holder[0]);
-}
-
-// The same, for subclasses too.
-template <class T>
-T* As(py::handle value) {
-  PyTypeObject* const type = Py_TYPE(value.ptr());
-  if (type == type_object<T>) return AsExactly<T>(value);
-  const bool is_subclass =
-      type->tp_flags & Py_TPFLAGS_HEAPTYPE && PyType_IsSubtype(type, type_object<T>);
-  return is_subclass ? &value.cast<T&>() : nullptr;
+// Defines `==` by value, and a hash to match from the object's text.
+template <class Class>
+void DefValueEquality(Class& cls) {
+  using Value = typename Class::type;
+  cls.def("__eq__", [](const Value& self, py::handle other) -> py::object {
+    if (const Value* value = As<Value>(other)) return py::bool_(self == *value);
+    return py::reinterpret_borrow<py::object>(Py_NotImplemented);
+  });
+  cls.def("__hash__", [](py::handle self) { return py::hash(py::str(self)); });
 }
 
 const MeshPtr& ToMesh(py::handle value, std::string_view what = "mesh");
