@@ -19,20 +19,16 @@ std::pair<Factor, Factor> Heads(SignatureBuilder& sig, int64_t heads, int64_t kv
   return {sig.Product({shared, sig.Add("group", group_kind, heads / kv_heads)}), shared};
 }
 
-// A causal mask depends on where a rank's queries start.
-Factor Queries(SignatureBuilder& sig, bool is_causal) {
-  const Factor queries = sig.Map("queries");
-  sig.info(queries).needs_contiguous = is_causal;
-  return queries;
-}
+struct AttentionFactors {
+  Factor queries, values;
+};
 
 // softmax(q k^T + mask) v, for q of shape [..., heads, queries, features].
-Signature Attention(const OpCall& op) {
+AttentionFactors Attend(SignatureBuilder& sig, const OpCall& op) {
   const Operand &q = op.input("query", 2), &k = op.input("key", 2), &v = op.input("value", 2);
   const bool is_grouped = op.Bool("enable_gqa") && std::min({q.rank(), k.rank(), v.rank()}) > 2;
   const bool drops = op.Number("dropout_p") > 0;
   const int inner = is_grouped ? 3 : 2;
-  SignatureBuilder sig(op);
   const Factors batch = sig.Map(
       "batch", Broadcast(q.shape().drop_back(inner),
                          Broadcast(k.shape().drop_back(inner), v.shape().drop_back(inner))));
@@ -44,8 +40,7 @@ Signature Attention(const OpCall& op) {
   } else if (is_grouped) {
     for (Factors* own : {&heads, &key_heads, &value_heads}) *own = {sig.Whole()};
   }
-  const Factor queries = Queries(sig, op.Bool("is_causal")), keys = sig.Whole(),
-               features = sig.Whole();
+  const Factor queries = sig.Map("queries"), keys = sig.Whole(), features = sig.Whole();
   // Ranks that share a row of scores would have to drop the same ones.
   const Factor values = drops ? sig.Whole() : sig.Map("values");
 
@@ -61,13 +56,36 @@ Signature Attention(const OpCall& op) {
   if (op.has_input("attn_mask") && op.input("attn_mask").dtype() == DType::kBool) {
     sig.SavesCopy("attn_mask", q.dtype());  // The kernels take a mask to add.
   }
+  if (drops) sig.Random();
+  return {queries, values};
+}
+
+Signature Attention(const OpCall& op) {
+  SignatureBuilder sig(op);
+  const auto [queries, values] = Attend(sig, op);
   if (op.Bool("is_causal")) {
+    sig.info(queries).needs_contiguous = true;
     // PyTorch takes a mask as well only if the values are as wide as the keys.
     sig.Kernel("causal_attention",
                op.has_input("attn_mask") ? Factors{queries, values} : Factors{queries},
                {{"queries", queries}});
   }
-  if (drops) sig.Random();
+  return sig.Build();
+}
+
+// Query i is at position p = first_position + i, and sees the keys from p - before to p + after.
+Signature WindowAttention(const OpCall& op) {
+  SignatureBuilder sig(op);
+  const Factor queries = Attend(sig, op).queries;
+  for (const char* reach : {"before", "after"}) IntAtLeast(op, reach, 0);
+  const int64_t first = IntAtLeast(op, "first_position", 0);
+  const int64_t query_count = op.input("query").size(-2), key_count = op.input("key").size(-2);
+  if (query_count >= 0 && key_count >= 0 && first > key_count - query_count) {
+    Fail("each query needs a key at its own position, but there are ", query_count,
+         " queries from position ", first, " and only ", key_count, " keys.");
+  }
+  sig.info(queries).needs_contiguous = true;
+  sig.Bind("first_position", [=](const Shard& shard) { return first + shard.offset(queries); });
   return sig.Build();
 }
 
@@ -77,7 +95,7 @@ Signature FlashAttention(const OpCall& op) {
   SignatureBuilder sig(op);
   const Factor batch = sig.Map("batch"), keys = sig.Whole(), features = sig.Whole();
   const auto [heads, kv_heads] = Heads(sig, q.size(2), k.size(2));
-  const Factor queries = op.Bool("causal") ? sig.Whole() : Queries(sig, false);
+  const Factor queries = op.Bool("causal") ? sig.Whole() : sig.Map("queries");
   const bool drops = op.Number("dropout") > 0 && !op.Bool("is_test");
   const Factor values =
       drops ? sig.Whole() : sig.Stat("values");  // The scores do not depend on it.
@@ -152,6 +170,10 @@ void AddAttentionRules(Registry& rules) {
              "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float dropout_p=0, "
              "bool is_causal=False, float? scale, bool enable_gqa=False",
              Attention);
+  rules.Add("window_attention",
+            "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, int before=0, int after=0, "
+            "int first_position=0, float dropout_p=0, float? scale, bool enable_gqa=False",
+            WindowAttention);
 }
 
 }  // namespace spmd

@@ -13,6 +13,13 @@ import torch
 from spmd._runtime.arrays import Array, Arrays
 
 
+def generator_of(device: torch.device) -> Any:
+    """The one from which ops on the device draw."""
+    if device.type == "cpu":
+        return torch.default_generator
+    return torch.get_device_module(device).default_generators[device.index]
+
+
 class TorchArrays(Arrays):
     """PyTorch tensors on the default device."""
 
@@ -54,10 +61,7 @@ class TorchArrays(Arrays):
 
     @contextlib.contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
-        device = torch.get_default_device()
-        generator = torch.default_generator
-        if device.type != "cpu":
-            generator = torch.get_device_module(device).default_generators[device.index]
+        generator = generator_of(torch.get_default_device())
         state = generator.get_state()
         generator.manual_seed(seed)
         try:

@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 from spmd._core import Value, get_spmd_rule
 from spmd._runtime.call import Call
+from spmd._runtime.torch_attention import attention
 
 aten = torch.ops.aten
 _READ_STRIDES = (aten.as_strided.default, aten.view_as_complex.default, aten.view.dtype)
@@ -22,6 +23,8 @@ def op_name(target: Any) -> str:
 
 def _runnable(target: Any) -> Callable[..., Any]:
     """The op for shards, whose strides and device are not those of the capture."""
+    if target is aten.scaled_dot_product_attention.default:
+        return attention
     is_view = target in (aten.view.default, aten._unsafe_view.default)
     reads_strides = target in _READ_STRIDES or getattr(target, "namespace", None) != "aten"
 

@@ -13,11 +13,18 @@ from spmd._runtime.kernels.registry import sharded_kernel
 @sharded_kernel
 def causal_attention(local: Local, *, queries: LocalFactors) -> Array:
     """A rank's queries start partway down the causal mask."""
+    if local.xp.lib is not np:
+        from spmd._runtime.torch_attention import Band, Options, attend
+
+        operands = [local.input(name) for name in ("query", "key", "value", "attn_mask")]
+        options = Options(*(local.attr(name) for name in Options._fields))
+        return attend(operands, Band(after=0, first_position=queries.offset), options)
+
+    # NumPy is the reference: it holds all the scores, so a whole mask adds little.
     positions = np.arange(queries.size) + queries.offset
-    sees = local.xp.convert(positions[:, None] >= np.arange(local.input("key").shape[-2]), "bool")
+    sees = positions[:, None] >= np.arange(local.input("key").shape[-2])
     given = local.input("attn_mask")
     if given is None:
         return local.placed(is_causal=False, attn_mask=sees).run()
-    is_bool = local.xp.spec_of(given).dtype == "bool"
-    mask = given & sees if is_bool else local.xp.lib.where(sees, given, -np.inf)
+    mask = given & sees if given.dtype == bool else np.where(sees, given, -np.inf)
     return local.placed([*local.inputs[:-1], mask], is_causal=False).run()

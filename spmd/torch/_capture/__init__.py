@@ -9,6 +9,9 @@ traced.py        calls the module inside torch.export, under these watchers:
 aliases.py       keeps values shared, and gradients apart, across `detach`
 export.py        runs the export, and explains its failures
 decompose.py     has PyTorch turn the ops into pure ones
+attention.py     makes attention causal and grouped again, through rewrite.py
+  masks.py         splits a mask into a band and a mask of keys
+      diagonals.py     proves the band, from what constants.py works out
 importer.py      adds those to the graph
 build.py         runs all that, and records the graph's origin.py
 """

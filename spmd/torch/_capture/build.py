@@ -15,6 +15,7 @@ from spmd._core import ShardingError, Value
 from spmd._graph import Graph
 from spmd._tree import leaves, signature_of
 from spmd.torch import _example
+from spmd.torch._capture.attention import simplify_attention
 from spmd.torch._capture.export import export_call
 from spmd.torch._capture.guards import hook_faults
 from spmd.torch._capture.holders import is_plain
@@ -130,7 +131,8 @@ def build_graph(module: torch.nn.Module, args: Any, kwargs: Any, has_grad: bool 
     with contextlib.suppress(TypeError):
         graph._example = _example.encode((args, kwargs))
     _add_parameters(graph, module, findings.trains["parameter"])
-    made, updates = Importer(graph, findings).run(program, findings.trains["input"])
+    rewrite = simplify_attention(program.graph)
+    made, updates = Importer(graph, findings).run(program, findings.trains["input"], rewrite)
     outputs = graph._add_outputs(dict(zip(_output_names(result), made, strict=True)))
 
     state = state_of(module)

@@ -15,9 +15,11 @@ from torch.utils import _pytree as pytree
 from spmd._core import DistTensorSpec, ShardingError, Value, contains_spmd_rule, get_spmd_rule
 from spmd._graph import Graph
 from spmd._runtime.call import Call
+from spmd._runtime.torch_attention import window_attention
 from spmd.torch._aten import aten, fallback_call, op_name, rule_call
 from spmd.torch._capture.export import export_ops
 from spmd.torch._capture.functions import CUSTOM_BACKWARD, IDENTITY, untraceable
+from spmd.torch._capture.rewrite import Rewrite
 from spmd.torch._capture.traced import ROOT, Findings
 from spmd.torch._faults import Fault, calling_line, format_line, is_model_code
 from spmd.torch._hand_written import HandWritten
@@ -38,18 +40,21 @@ class Importer:
         self._values: dict[torch.fx.Node, Any] = {}
         self._hand_written: dict[str, HandWritten] = {}  # Equal layers share one.
 
-    def run(self, program: Any, inputs: Mapping[str, bool]) -> tuple[list[Value], dict[int, Value]]:
+    def run(
+        self, program: Any, inputs: Mapping[str, bool], rewrite: Rewrite | None = None
+    ) -> tuple[list[Value], dict[int, Value]]:
         """The outputs, and the new value of each source that is written, by its id.
 
         `inputs` gives their names, and whether each takes a gradient.
         """
-        nodes = list(program.graph.nodes)
+        rewrite = rewrite or Rewrite(program.graph)
+        nodes = [node for node in rewrite.graph.nodes if node not in rewrite.retired]
         sources = self._add_sources(program, [n for n in nodes if n.op == "placeholder"], inputs)
         for node in nodes:
             if node.op == "get_attr":
                 self._values[node] = operator.attrgetter(node.target)(program.graph_module)
             elif node.op == "call_function":
-                self._values[node] = self._add_call(node)
+                self._values[node] = self._add_call(node, rewrite.stems.get(node))
         outputs, updates = [], {}
         values = self._resolve(nodes[-1].args[0])
         for value, output in zip(values, program.graph_signature.output_specs, strict=True):
@@ -87,7 +92,7 @@ class Importer:
             self._values[node] = sources[source.target or node.name] = value
         return sources
 
-    def _add_call(self, node: torch.fx.Node) -> Any:
+    def _add_call(self, node: torch.fx.Node, stem: str | None) -> Any:
         args, kwargs = self._resolve((node.args, node.kwargs))
         if node.target is operator.getitem:
             return args[0][args[1]]
@@ -102,13 +107,17 @@ class Importer:
 
         op = op_name(node.target)
         scope = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("",))[0]
-        name = ".".join(filter(None, [_own_name(scope), op.split(".")[min(1, op.count("."))]]))
+        stem = stem or op.split(".")[min(1, op.count("."))]
+        name = ".".join(filter(None, [_own_name(scope), stem]))
         results, structure = pytree.tree_flatten(node.meta.get("val"))
         _check_static(node, name, results, self._findings.data_dependent_line)
         if all(result is None for result in results):
             return None
         if node.target is CUSTOM_BACKWARD:
             return self._add_custom_backward(name, _line(node), *args)
+        if node.target is window_attention:
+            call = Call(window_attention, (), dict(kwargs))
+            return self._graph._add_node(name, op, call, line=_line(node))[0]
 
         if contains_spmd_rule(op) and isinstance(node.target, torch._ops.OpOverload):
             specs = [_NO_DATA if result is None else spec_of_tensor(result) for result in results]
