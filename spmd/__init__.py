@@ -31,7 +31,7 @@ from spmd._core import (
 )
 
 if TYPE_CHECKING:
-    from spmd._graph import Graph
+    from spmd._graph import Graph, GraphBuilder
     from spmd._interop import spec_of
     from spmd._modes.dynamic import DistTensor, distribute, record
     from spmd._modes.static import trace
@@ -56,6 +56,7 @@ __all__ = [
     "DistTensor",
     "DistTensorSpec",
     "Graph",
+    "GraphBuilder",
     "Inference",
     "Layout",
     "NoPlanFitsError",
@@ -97,6 +98,7 @@ _HOMES = {
     "Cluster": "spmd._plan.cluster",
     "DistTensor": "spmd._modes.dynamic",
     "Graph": "spmd._graph",
+    "GraphBuilder": "spmd._graph",
     "NoPlanFitsError": "spmd._plan.optimize",
     "Plan": "spmd._plan.plan",
     "RuleReport": "spmd._rules.check",

@@ -1,8 +1,10 @@
 """No layer uses one that docs/architecture.md lists below it."""
 
 import ast
+import graphlib
 import re
 
+import spmd
 from support.shared import ROOT
 
 
@@ -51,3 +53,34 @@ def test_only_the_bindings_know_of_python():
     }
 
     assert knowing == {"bindings"}
+
+
+def imported_modules(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
+
+
+def test_no_modules_import_each_other():
+    paths = (path for path in (ROOT / "spmd").rglob("*.py") if path.name != "__init__.py")
+    modules = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in paths}
+
+    imports = {name: modules.keys() & imported_modules(path) for name, path in modules.items()}
+
+    assert "spmd._plan.writer" in imports["spmd._plan.plan"]
+    graphlib.TopologicalSorter(imports).prepare()  # It raises on a cycle.
+
+
+def test_a_graphs_and_a_plans_private_members_stay_in_their_modules():
+    graph = spmd.models.load("gpt2", 1, 8)
+    plan = spmd.propagate(graph, spmd.make_mesh(dp=1))
+    private = {name for name in (*dir(graph), *dir(plan)) if re.match("_[a-z]", name)}
+    readers = set()
+
+    for path in (ROOT / "spmd").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            is_private = isinstance(node, ast.Attribute) and node.attr in private
+            if is_private and ast.unparse(node.value) != "self":
+                readers.add(path.relative_to(ROOT).as_posix())
+
+    assert readers == {"spmd/_graph/graph.py", "spmd/_plan/plan.py"}

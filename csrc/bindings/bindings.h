@@ -15,8 +15,9 @@ void BindInference(py::module_& module);
 void BindPaddleRules(py::module_& module);
 void BindCustomRules(py::module_& module);
 void BindGraph(py::module_& module);
+void BindGraphBuilder(py::module_& module);
 void BindPlan(py::module_& module);
-void BindRestore(py::module_& module);
+void BindProgram(py::module_& module);
 void BindPlanner(py::module_& module);
 void BindSolver(py::module_& module);
 

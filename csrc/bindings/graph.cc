@@ -1,68 +1,33 @@
-// Graphs. The class is private: spmd.Graph wraps it.
-#include "bindings/call.h"
+// A graph as the package's own modules read it: values and nodes go by their indices.
+#include "bindings/graph.h"
+
 #include "graph/pins.h"
-#include "ops/builtin.h"
 
 namespace spmd::python {
 namespace {
 
-// Stands for a graph's value among an op's arguments.
-struct PyValue {
-  int id;
-  TensorType type;
-};
-
 constexpr std::string_view kValueKinds[] = {"input", "parameter", "constant", "result"};
 
-const TensorType* TypeOfValue(py::handle value) {
-  const PyValue* found = As<PyValue>(value);
-  return found ? &found->type : nullptr;
+PyValue ValueOf(const PyGraph& self, int id) { return {id, self.graph->values().at(id)}; }
+
+std::string ToName(py::handle name) { return std::string(ToText(name, "a name")); }
+
+py::dict ByName(const PyGraph& self, std::span<const NamedValue> values) {
+  py::dict named;
+  for (const auto& [name, id] : values) named[py::str(name)] = ValueOf(self, id);
+  return named;
 }
 
-PySpec Unplaced(const TensorType& type) {
-  return Spec{type, Layout::Replicated(type.rank()), nullptr};
-}
-
-PyValue ValueOf(const Graph& graph, int id) { return {id, graph.values().at(id).type}; }
-
-py::list OutputsOf(const Graph& graph, int node) {
-  py::list outputs;
-  for (int id : graph.nodes()[node].outputs) outputs.append(ValueOf(graph, id));
-  return outputs;
-}
-
-std::vector<TensorType> ToTypes(py::handle specs) {
-  std::vector<TensorType> types;
-  for (py::handle spec : specs) types.push_back(ToSpec(spec, "a result").type);
-  return types;
-}
-
-py::list AddNode(Graph& graph, const std::string& name, const std::string& op,
-                 const py::tuple& args, const py::dict& kwargs, py::handle results) {
-  Call call(&TypeOfValue);
-  for (py::handle arg : args) call.Add(arg);
-  call.AddKeywords(kwargs);
-  SmallVector<int, 8> tensors;
-  for (int i = 0; i < call.arguments().tensors.size(); ++i) {
-    const PyValue* value = As<PyValue>(call.tensor(i));
-    tensors.push_back(value ? value->id : -1);
-  }
-  const std::vector<TensorType> types =
-      results.is_none() ? std::vector<TensorType>() : ToTypes(results);
-  return OutputsOf(graph, graph.AddNode(name, DefaultRegistry().Get(op), call.arguments(), tensors,
-                                        results.is_none() ? nullptr : &types));
-}
-
-py::list AddFallback(Graph& graph, const std::string& name, const std::string& op,
-                     const py::list& inputs, py::handle results) {
-  SmallVector<int, 8> ids;
-  for (py::handle input : inputs) ids.push_back(input.cast<const PyValue&>().id);
-  return OutputsOf(graph, graph.AddFallback(name, op, ids, ToTypes(results)));
+// {name: (first node, end)}.
+py::dict ByName(std::span<const Region> regions) {
+  py::dict named;
+  for (const auto& [name, first, end] : regions) named[py::str(name)] = py::make_tuple(first, end);
+  return named;
 }
 
 // A node's arguments by keyword, less those left at their defaults.
-py::dict Keywords(const Graph& graph, int id) {
-  const Node& node = graph.nodes().at(id);
+py::dict Keywords(const PyGraph& self, int id) {
+  const Node& node = self.graph->nodes().at(id);
   const OpCall& call = node.op->call;
   py::dict keywords;
   for (int i = 0; i < std::ssize(call.schema().params); ++i) {
@@ -71,7 +36,7 @@ py::dict Keywords(const Graph& graph, int id) {
     for (const Operand& input : call.inputs()) {
       if (input.param != i) continue;
       while (static_cast<int>(tensors.size()) < input.element) tensors.append(py::none());
-      tensors.append(ValueOf(graph, node.inputs[input.index]));
+      tensors.append(ValueOf(self, node.inputs[input.index]));
     }
     const py::str name(param.shown_name());
     if (!tensors.empty()) {
@@ -84,61 +49,107 @@ py::dict Keywords(const Graph& graph, int id) {
   return keywords;
 }
 
+// All that is not a tensor, or the place of one, with its defaults.
+py::dict Attrs(const Node& node) {
+  const OpCall& call = node.op->call;
+  py::dict attrs;
+  for (int i = 0; i < std::ssize(call.schema().params); ++i) {
+    const Param& param = call.schema().params[i];
+    if (std::ranges::count(call.inputs(), i, &Operand::param)) continue;
+    py::object value = FromAttr(call.attr(i));
+    const bool is_number = param.type == ParamType::kOperand && !value.is_none();
+    if (is_number || !param.takes_tensors()) attrs[py::str(param.shown_name())] = std::move(value);
+  }
+  return attrs;
+}
+
+void BindParts(py::module_& module) {
+  PrivateClass<PyValue>(module, "Value")
+      .def_readonly("id", &PyValue::id)
+      .def_property_readonly("name", [](const PyValue& self) { return self.value.name; })
+      .def_property_readonly(
+          "kind",
+          [](const PyValue& self) { return kValueKinds[static_cast<int>(self.value.kind)]; })
+      .def_property_readonly("requires_grad",
+                             [](const PyValue& self) { return self.value.requires_grad; })
+      .def_property_readonly("is_buffer", [](const PyValue& self) { return self.value.is_buffer; })
+      .def_property_readonly("spec",
+                             [](const PyValue& self) {
+                               const TensorType& type = self.value.type;
+                               return PySpec(Spec{type, Layout::Replicated(type.rank()), nullptr});
+                             })
+      .def("__repr__", [](const PyValue& self) {
+        return Cat("Value(", Quote(self.value.name), ", ", self.value.type, ")");
+      });
+
+  PrivateClass<Node>(module, "Node")
+      .def_readonly("name", &Node::name)
+      .def_readonly("scope", &Node::scope)
+      .def_readonly("line", &Node::line)
+      .def_readonly("is_fallback", &Node::is_fallback)
+      .def_property_readonly("op", [](const Node& self) { return self.op->call.name(); })
+      .def_property_readonly("inputs", [](const Node& self) { return ToList(self.inputs); })
+      .def_property_readonly("outputs", [](const Node& self) { return ToList(self.outputs); })
+      .def_property_readonly("attrs", &Attrs);
+}
+
 }  // namespace
 
 void BindGraph(py::module_& module) {
-  PrivateClass<PyValue>(module, "Value")
-      .def_readonly("id", &PyValue::id)
-      .def_property_readonly("spec", [](const PyValue& self) { return Unplaced(self.type); });
-
-  PrivateClass<Graph, std::shared_ptr<Graph>>(module, "Graph")
-      .def(py::init<>())
-      .def("add_source",
-           [](Graph& self, const std::string& name, py::handle spec, std::string_view kind,
-              bool takes_gradient) {
-             const auto index = std::ranges::find(kValueKinds, kind) - kValueKinds;
-             return ValueOf(self, self.AddSource(name, ToSpec(spec, name).type, ValueKind(index),
-                                                 takes_gradient));
-           })
-      .def("add_alias", [](Graph& self, const std::string& name,
-                           const PyValue& value) { self.AddAlias(name, value.id); })
-      .def("add_node", &AddNode)
-      .def("add_fallback", &AddFallback)
-      .def("add_output", [](Graph& self, const std::string& name,
-                            const PyValue& value) { return self.AddOutput(name, value.id); })
-      .def("has",
-           [](const Graph& self, py::handle name) {
-             return self.Find(std::string(ToText(name, "a name"))) != nullptr;
-           })
-      .def("get",
-           [](const Graph& self, py::handle name) {
-             return ToList(self.Get(std::string(ToText(name, "a name"))).values);
-           })
-      .def("matches",
-           [](const Graph& self, py::handle key) {
-             py::list values;
-             for (const Name* name : Matches(self, std::string(ToText(key, "a name")))) {
-               values += ToList(name->values);
-             }
-             return values;
-           })
+  BindParts(module);
+  PrivateClass<PyGraph>(module, "Graph")
+      .def("nodes", [](const PyGraph& self) { return ToList(self.graph->nodes()); })
       .def("value", &ValueOf)
-      .def("kind", [](const Graph& self,
-                      int id) { return kValueKinds[static_cast<int>(self.values().at(id).kind)]; })
-      .def("keywords", &Keywords)
       .def("value_names",
-           [](const Graph& self) {
+           [](const PyGraph& self) {
              py::list names;
-             for (const Value& value : self.values()) names.append(value.name);
+             for (const Value& value : self.graph->values()) names.append(value.name);
              return names;
            })
-      .def("nodes", [](const Graph& self) {
-        py::list nodes;
-        for (const Node& node : self.nodes()) {
-          nodes.append(py::make_tuple(node.name, node.op->call.name(), ToList(node.inputs),
-                                      ToList(node.outputs), node.is_fallback));
-        }
-        return nodes;
+      .def("inputs", [](const PyGraph& self) { return ByName(self, self.graph->inputs()); })
+      .def("parameters", [](const PyGraph& self) { return ByName(self, self.graph->parameters()); })
+      .def("outputs", [](const PyGraph& self) { return ByName(self, self.graph->outputs()); })
+      .def("updates",
+           [](const PyGraph& self) {
+             py::dict updates;
+             for (const auto& [source, value] : self.graph->updates()) {
+               updates[py::int_(source)] = value;
+             }
+             return updates;
+           })
+      .def("dims",
+           [](const PyGraph& self) {
+             py::dict dims;
+             for (const NamedDim& named : self.graph->dims()) {
+               py::list places;
+               for (const auto& [value, dim] : named.places)
+                 places.append(py::make_tuple(value, dim));
+               dims[py::str(named.name)] = py::make_tuple(named.size, places);
+             }
+             return dims;
+           })
+      .def("layers", [](const PyGraph& self) { return ByName(self.graph->layers()); })
+      .def("recomputed", [](const PyGraph& self) { return ByName(self.graph->recomputed()); })
+      .def("retired",
+           [](const PyGraph& self) {
+             py::dict stand_ins;
+             for (const Name& name : self.graph->names()) {
+               if (name.is_retired) stand_ins[py::str(name.text)] = ToList(name.values);
+             }
+             return stand_ins;
+           })
+      .def("keywords", &Keywords)
+      .def("has",
+           [](const PyGraph& self, py::handle name) {
+             const Name* found = self.graph->Find(ToName(name));
+             return found && !found->values.empty();
+           })
+      .def("get", [](const PyGraph& self,
+                     py::handle name) { return ToList(self.graph->Get(ToName(name)).values); })
+      .def("matches", [](const PyGraph& self, py::handle key) {
+        py::list values;
+        for (const Name* name : Matches(*self.graph, ToName(key))) values += ToList(name->values);
+        return values;
       });
 }
 

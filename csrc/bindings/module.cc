@@ -38,8 +38,9 @@ PYBIND11_MODULE(_core, module) {
   BindPaddleRules(module);
   BindCustomRules(module);
   BindGraph(module);
+  BindGraphBuilder(module);
   BindPlan(module);
-  BindRestore(module);
+  BindProgram(module);
   BindSolver(module);
   BindPlanner(module);
 }

@@ -1,98 +1,85 @@
-// Plans and their programs. The class is private: spmd.Plan wraps it.
+// A plan's choices, out to Python and back.
+#include "bindings/graph.h"
 #include "bindings/inference.h"
 #include "graph/propagate.h"
-#include "graph/scheduled.h"
 #include "layout/text.h"
+#include "program/collectives.h"
 
 namespace spmd::python {
 namespace {
 
-PySpec SpecIn(const ScheduledPlan& self, int value, const Layout& layout) {
-  return Spec{self.plan.graph->values()[value].type, layout, self.plan.mesh};
-}
-
-// Instructions go to Python as their kind, followed by the fields in spmd/_runtime/program.py.
-py::tuple MoveTuple(const ScheduledPlan& self, const char* kind, int value, int from, int to,
-                    const std::vector<Layout>& layouts, int bucket) {
-  return py::make_tuple(kind, from, to, SpecIn(self, value, layouts[from]),
-                        SpecIn(self, value, layouts[to]),
-                        bucket == kNoBucket ? py::none() : py::cast(bucket));
-}
-
-py::list Forward(const ScheduledPlan& self) {
-  const std::vector<Layout>& layouts = self.forward.slot_layouts;
-  py::list instructions;
-  for (const auto& instruction : self.forward.instructions) {
-    if (const auto* move = std::get_if<Program::Move>(&instruction)) {
-      instructions.append(MoveTuple(self, "move", move->value, move->from_slot, move->to_slot,
-                                    layouts, move->bucket));
-      continue;
-    }
-    const Program::Run& run = std::get<Program::Run>(instruction);
-    PyInference op = {self.plan.sharded_op(run.node), {}};
-    for (int slot : run.input_slots) op.given.push_back(layouts[slot]);
-    instructions.append(py::make_tuple("run", run.node, ToList(run.input_slots),
-                                       ToList(run.output_slots), std::move(op)));
-  }
-  return instructions;
-}
-
-py::list Backward(const ScheduledPlan& self) {
-  py::list instructions;
-  for (const auto& instruction : self.backward.instructions) {
-    if (const auto* move = std::get_if<BackwardProgram::Move>(&instruction)) {
-      instructions.append(MoveTuple(self, "move", move->value, move->from_slot, move->to_slot,
-                                    self.backward.slot_layouts, move->bucket));
-    } else if (const auto* again = std::get_if<BackwardProgram::Regather>(&instruction)) {
-      instructions.append(MoveTuple(self, "regather", again->value, again->value, again->slot,
-                                    self.forward.slot_layouts, again->bucket));
-    } else if (const auto* replay = std::get_if<BackwardProgram::Replay>(&instruction)) {
-      instructions.append(py::make_tuple("replay", ToList(replay->instructions)));
-    } else {
-      const auto& run = std::get<BackwardProgram::Run>(instruction);
-      instructions.append(py::make_tuple("differentiate", run.node, ToList(run.input_slots),
-                                         ToList(run.output_slots)));
-    }
-  }
-  return instructions;
-}
-
-// {source: (slot, spec)}.
-py::dict Gradients(const ScheduledPlan& self) {
-  py::dict gradients;
-  for (const auto& [value, slot] : self.backward.gradients) {
-    gradients[py::int_(value)] =
-        py::make_tuple(slot, SpecIn(self, value, self.backward.slot_layouts[slot]));
-  }
-  return gradients;
-}
-
-ScheduledPlan PropagatePins(std::shared_ptr<Graph> graph, py::handle mesh_object,
-                            const py::list& items, bool training) {
+Plan PropagatePins(const PyGraph& given, py::handle mesh_object, const py::list& items,
+                   py::handle training) {
+  const GraphPtr& graph = given.graph;
   const MeshPtr mesh = ToMesh(mesh_object);
   const std::vector<Pin> pins = ToPins(items, *mesh);
+  std::vector<int> gradient_outputs = ToGradientOutputs(training, *graph);
   const py::gil_scoped_release release;
-  Pinned pinned = ResolvePins(*graph, *mesh, pins);
-  Dataflow flow(*graph, training);
-  Plan plan = Propagate(graph, flow, mesh, std::move(pinned));
-  if (training) plan.training.emplace();
-  return ScheduledPlan(std::move(plan), std::move(flow));
+  return Propagate(graph, std::make_shared<const Dataflow>(*graph, std::move(gradient_outputs)),
+                   mesh, ResolvePins(*graph, *mesh, pins));
 }
 
-// None, or the fields of a Training in spmd/_runtime/program.py.
-py::object TrainingChoices(const ScheduledPlan& self) {
-  if (!self.plan.training) return py::none();
-  const Training& training = *self.plan.training;
-  py::list blocks;
-  py::dict pending, meetings;
-  for (const Block& block : training.recomputed) blocks.append(block.name);
-  for (const auto& [node, axes] : training.pending) {
-    pending[py::int_(node)] = ToList(self.plan.mesh->names(axes));
+std::vector<Layout> ToLayouts(py::handle items, const Mesh& mesh) {
+  std::vector<Layout> layouts;
+  for (py::handle item : ToItems(items, "a node's layouts", "a list")) {
+    layouts.push_back(ToLayout(item, mesh));
   }
-  for (const auto& [value, layout] : training.meetings) {
-    meetings[py::int_(value)] = FormatLayout(layout, self.plan.mesh.get());
+  return layouts;
+}
+
+// Both directions use the fields of Training in spmd/_plan/contents.py.
+Training ToTraining(py::handle choices, const Graph& graph, const Mesh& mesh) {
+  Training training = {
+      RegionsNamed(graph, ToTexts(choices.attr("recomputed"), "the recomputed regions"))};
+  for (py::handle value : choices.attr("kept_gathered")) {
+    training.kept_gathered.push_back(value.cast<int>());
   }
-  return py::make_tuple(blocks, ToList(training.kept), pending, meetings);
+  for (const auto& [node, axes] : py::dict(choices.attr("deferred_axes"))) {
+    training.deferred_axes[node.cast<int>()] = ToAxes(axes, mesh);
+  }
+  for (const auto& [value, layout] : py::dict(choices.attr("accumulation_layouts"))) {
+    training.accumulation_layouts[value.cast<int>()] = ToLayout(layout, mesh);
+  }
+  return training;
+}
+
+py::dict FromTraining(const Plan& self) {
+  py::list recomputed;
+  py::dict deferred_axes, accumulation_layouts;
+  for (const Region& region : self.training.recomputed) recomputed.append(region.name);
+  for (const auto& [node, axes] : self.training.deferred_axes) {
+    deferred_axes[py::int_(node)] = ToList(self.mesh->names(axes));
+  }
+  for (const auto& [value, layout] : self.training.accumulation_layouts) {
+    accumulation_layouts[py::int_(value)] = FormatLayout(layout, self.mesh.get());
+  }
+  return py::dict(py::arg("recomputed") = recomputed,
+                  py::arg("kept_gathered") = ToList(self.training.kept_gathered),
+                  py::arg("deferred_axes") = deferred_axes,
+                  py::arg("accumulation_layouts") = accumulation_layouts);
+}
+
+// `operands` has each node's (input layouts, output layouts).
+Plan Restore(const PyGraph& given, py::handle mesh_object, py::handle layouts,
+             const py::list& operands, py::handle training, py::handle choices) {
+  const Graph& graph = *given.graph;
+  const MeshPtr mesh = ToMesh(mesh_object);
+  std::vector<OperandLayouts> by_node;
+  for (py::handle sides : operands) {
+    by_node.push_back({ToLayouts(sides[py::int_(0)], *mesh), ToLayouts(sides[py::int_(1)], *mesh)});
+  }
+  return CheckedPlan(given.graph, ToGradientOutputs(training, graph), mesh,
+                     ToLayouts(layouts, *mesh), by_node, ToTraining(choices, graph, *mesh));
+}
+
+PyInference OpOf(const Plan& self, int id) {
+  const Node& node = self.graph->nodes().at(id);
+  PyInference op = {self.sharded_op(id), {}};
+  for (int i = 0; i < node.inputs.size(); ++i) {
+    op.given.push_back(
+        NeededLayout(node.op->sig, i, self.strategies[id], self.layouts[node.inputs[i]]));
+  }
+  return op;
 }
 
 }  // namespace
@@ -108,39 +95,40 @@ std::vector<Pin> ToPins(const py::list& items, const Mesh& mesh) {
   return pins;
 }
 
+std::vector<int> ToGradientOutputs(py::handle training, const Graph& graph) {
+  if (IsListOrTuple(training)) return GradientOutputsNamed(graph, ToTexts(training, "training"));
+  return training.cast<bool>() ? UsualGradientOutputs(graph) : std::vector<int>();
+}
+
 void BindPlan(py::module_& module) {
-  PrivateClass<ScheduledPlan>(module, "Plan")
+  PrivateClass<Plan>(module, "Plan")
       .def("spec",
-           [](const ScheduledPlan& self, size_t value) {
-             if (value >= self.plan.layouts.size()) Fail("the plan has no value ", value, ".");
-             return PySpec(self.plan.spec(static_cast<int>(value)));
+           [](const Plan& self, size_t value) {
+             if (value >= self.layouts.size()) Fail("the plan has no value ", value, ".");
+             return PySpec(self.spec(static_cast<int>(value)));
            })
-      .def("collectives", [](const ScheduledPlan& self) { return ToList(self.Collectives()); })
-      .def("forward", &Forward)
-      .def("backward", &Backward)
-      .def("gradients", &Gradients)
-      .def("dropped",
-           [](const ScheduledPlan& self) {
-             py::dict roots;
-             for (const auto& [slot, root] : self.backward.dropped) roots[py::int_(slot)] = root;
-             return roots;
+      .def("ops",
+           [](const Plan& self) {
+             py::list ops;
+             for (int id = 0; id < std::ssize(self.strategies); ++id) ops.append(OpOf(self, id));
+             return ops;
            })
-      .def("training", &TrainingChoices)
-      .def("on",
-           [](const ScheduledPlan& self, std::shared_ptr<Graph> graph) {
-             if (const std::string difference = FirstDifference(*graph, *self.plan.graph);
-                 !difference.empty()) {
-               Fail("the plan was made for another graph: ", difference);
-             }
-             Plan plan = self.plan;
-             plan.graph = std::move(graph);
-             return ScheduledPlan(plan);
+      .def("collectives", [](const Plan& self) { return ToList(ListCollectives(self)); })
+      .def("training", &FromTraining)
+      .def("gradient_outputs",
+           [](const Plan& self) { return ToList(self.flow->gradient_outputs()); })
+      .def("gradient_spec",
+           [](const Plan& self, int value) -> py::object {
+             const TensorType& type = self.graph->values().at(value).type;
+             if (!self.flow->has_gradient(value)) return py::none();
+             return py::cast(PySpec(Spec{type, GradientLayout(self.layouts[value]), self.mesh}));
            })
-      .def_property_readonly("loss", [](const ScheduledPlan& self) {
-        return self.plan.training ? py::cast(self.flow.loss()) : py::none();
+      .def("rebound", [](const Plan& self, const PyGraph& other, py::handle training) {
+        return Rebound(self, other.graph, ToGradientOutputs(training, *other.graph));
       });
 
   module.def("propagate", &PropagatePins);
+  module.def("restore", &Restore);
 }
 
 }  // namespace spmd::python

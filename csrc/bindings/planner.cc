@@ -2,9 +2,10 @@
 #include <pybind11/stl.h>
 
 #include "base/parallel.h"
+#include "bindings/graph.h"
 #include "bindings/solver.h"
-#include "bindings/types.h"
 #include "planner/optimize.h"
+#include "program/collectives.h"
 
 namespace spmd::python {
 namespace {
@@ -25,10 +26,10 @@ Cluster ToCluster(int64_t devices_per_node, const py::function& flops, double me
 }
 
 // The fields of an Estimate in spmd/_plan/costs.py.
-py::tuple EstimateTuple(const ScheduledPlan& plan, const Cluster& cluster) {
-  CheckSizesAreKnown(*plan.plan.graph);
-  CostModel costs(cluster, *plan.plan.mesh);
-  const Estimate estimate = EstimatePlan(plan, costs);
+py::tuple EstimateTuple(const PyProgram& lowered, const Cluster& cluster) {
+  CheckSizesAreKnown(*lowered.plan.graph);
+  CostModel costs(cluster, *lowered.plan.mesh);
+  const Estimate estimate = EstimateProgram(lowered.plan, lowered.program, costs);
   py::list nodes;
   for (const Estimate::OfNode& node : estimate.nodes) {
     nodes.append(
@@ -41,11 +42,11 @@ py::tuple EstimateTuple(const ScheduledPlan& plan, const Cluster& cluster) {
                         nodes);
 }
 
-std::vector<double> CollectiveSeconds(const ScheduledPlan& plan, const Cluster& cluster) {
-  const Mesh& mesh = *plan.plan.mesh;
+std::vector<double> CollectiveSeconds(const Plan& plan, const Cluster& cluster) {
+  const Mesh& mesh = *plan.mesh;
   CostModel costs(cluster, mesh);
   std::vector<double> seconds;
-  for (const Collective& collective : plan.Collectives()) {
+  for (const Collective& collective : ListCollectives(plan)) {
     AxisSet axes;
     for (const std::string& name : collective.axes) axes.add(mesh.AxisNamed(name));
     seconds.push_back(
@@ -55,12 +56,13 @@ std::vector<double> CollectiveSeconds(const ScheduledPlan& plan, const Cluster& 
 }
 
 // `recipe` is None, or (the data axes, whether weights are stored cut over them).
-Request ToRequest(std::shared_ptr<Graph> graph, py::handle mesh_object, const py::list& pins,
-                  const Cluster& cluster, double memory, bool training,
+Request ToRequest(const PyGraph& given, py::handle mesh_object, const py::list& pins,
+                  const Cluster& cluster, double memory, py::handle training,
                   const std::optional<std::pair<py::object, bool>>& recipe) {
+  const GraphPtr& graph = given.graph;
   const MeshPtr mesh = ToMesh(mesh_object);
-  Request request = {
-      graph, mesh, ResolvePins(*graph, *mesh, ToPins(pins, *mesh)), cluster, memory, training, {}};
+  Request request = {graph,   mesh,   ResolvePins(*graph, *mesh, ToPins(pins, *mesh)),
+                     cluster, memory, ToGradientOutputs(training, *graph)};
   if (recipe) request.recipe = {ToAxes(recipe->first, *mesh), recipe->second};
   return request;
 }
@@ -95,6 +97,9 @@ void BindPlanner(py::module_& module) {
       });
   module.attr("FAIR_GAP") = kFairGap;
   module.def("core_count", &CoreCount);
+  module.def("schedule_within", [](const Plan& plan, const Cluster& cluster, double memory) {
+    return PyProgram{plan, ScheduleWithin(plan, CostModel(cluster, *plan.mesh), memory)};
+  });
   module.def("estimate", &EstimateTuple);
   module.def("collective_seconds", &CollectiveSeconds);
 }

@@ -3,16 +3,6 @@
 namespace spmd {
 namespace {
 
-int FindLoss(const Graph& graph) {
-  std::vector<std::string> names;
-  for (const auto& [name, value] : graph.outputs()) {
-    if (name == "loss" || graph.outputs().size() == 1) return value;
-    names.push_back(Quote(name));
-  }
-  Fail("training starts from the output named \"loss\", or the only output, but the outputs are ",
-       Join(names), ". Return a loss; a Hugging Face model does when it is given labels.");
-}
-
 // Whether the input is in a linear group that passes `test`.
 bool InGroup(const Signature& sig, int input, const auto& test) {
   return std::ranges::any_of(sig.linear_groups, [&](const LinearGroup& group) {
@@ -33,14 +23,47 @@ bool MergesDims(const Signature& sig) {
 
 }  // namespace
 
-Dataflow::Dataflow(const Graph& graph, bool training)
+std::vector<int> UsualGradientOutputs(const Graph& graph) {
+  const auto& outputs = graph.outputs();
+  const bool has_loss = std::ranges::find(outputs, "loss", &NamedValue::name) != outputs.end();
+  std::vector<int> values;
+  for (const auto& [name, value] : outputs) {
+    if (graph.values()[value].requires_grad && (name == "loss" || !has_loss))
+      values.push_back(value);
+  }
+  if (values.empty()) {
+    Fail(has_loss || outputs.size() == 1 ? "the loss depends on nothing"
+                                         : "no output depends on anything",
+         " that takes a gradient; plan it for inference, without training.");
+  }
+  return values;
+}
+
+std::vector<int> GradientOutputsNamed(const Graph& graph, std::span<const std::string> names) {
+  std::vector<std::string> differentiable;
+  std::vector<int> values;
+  for (const auto& [name, value] : graph.outputs()) {
+    if (!graph.values()[value].requires_grad) continue;
+    differentiable.push_back(Quote(name));
+    if (std::ranges::find(names, name) != names.end()) values.push_back(value);
+  }
+  for (const std::string& name : names) {
+    if (std::ranges::find(differentiable, Quote(name)) != differentiable.end()) continue;
+    Fail("training names ", Quote(name), ", which is not an output that takes a gradient. ",
+         differentiable.empty() ? "The graph has none" : Cat("Those are ", Join(differentiable)),
+         ".");
+  }
+  return values;
+}
+
+Dataflow::Dataflow(const Graph& graph, std::vector<int> gradient_outputs)
     : graph_(&graph),
+      gradient_outputs_(std::move(gradient_outputs)),
       uses_(graph.values().size()),
-      varies_(graph.values().size()),
       has_gradient_(graph.values().size()),
       is_differentiated_(graph.nodes().size()) {
   FindViews();
-  if (training) FindGradients();
+  if (is_training()) FindGradients();
   for (int id = 0; id < std::ssize(graph.nodes()); ++id) {
     const ValueIds& inputs = graph.nodes()[id].inputs;
     for (int i = 0; i < inputs.size(); ++i) {
@@ -53,34 +76,9 @@ bool Dataflow::is_use(int node, int input) const {
   return !graph_->nodes()[node].op->sig.inputs[input].is_unread() || gives_gradient(node, input);
 }
 
-bool Dataflow::Varies(int id, int input) const {
-  const Node& node = graph_->nodes()[id];
-  const Reading reading = node.op->sig.inputs[input].reading;
-  return varies_[node.inputs[input]] &&
-         (reading == Reading::kValues || reading == Reading::kGradient);
-}
-
 void Dataflow::FindGradients() {
-  const int count = static_cast<int>(graph_->nodes().size());
-  for (size_t id = 0; id < varies_.size(); ++id) varies_[id] = graph_->values()[id].takes_gradient;
-  for (int id = 0; id < count; ++id) {
-    const Node& node = graph_->nodes()[id];
-    bool varies = false;
-    for (int i = 0; i < node.inputs.size(); ++i) varies |= Varies(id, i);
-    for (int i = 0; i < node.outputs.size(); ++i) {
-      const OperandInfo& output = node.op->sig.outputs[i];
-      varies_[node.outputs[i]] = varies && !node.op->sig.stops_gradient && !output.is_placeholder &&
-                                 !IsExact(output.type.dtype);
-    }
-  }
-  loss_ = FindLoss(*graph_);
-  if (!varies_[loss_]) {
-    Fail(
-        "the loss depends on nothing that takes a gradient; plan it for inference, without "
-        "training.");
-  }
-  has_gradient_[loss_] = true;
-  for (int id = count - 1; id >= 0; --id) {
+  for (int value : gradient_outputs_) has_gradient_[value] = graph_->values()[value].requires_grad;
+  for (int id = static_cast<int>(graph_->nodes().size()) - 1; id >= 0; --id) {
     const Node& node = graph_->nodes()[id];
     is_differentiated_[id] =
         std::ranges::any_of(node.outputs, [&](int value) { return has_gradient(value); });
@@ -105,8 +103,8 @@ void Dataflow::FindViews() {
   }
 }
 
-// An op's gradients do not depend on an addend, on the terms of a sum, or on the one input that
-// varies if the op is linear in it.
+// An op's gradients do not depend on an addend, on the terms of a sum, or on an input that the op
+// is linear in if no other takes a gradient.
 bool Dataflow::saves_input(int id, int input) const {
   const Node& node = graph_->nodes()[id];
   const Signature& sig = node.op->sig;
@@ -115,7 +113,8 @@ bool Dataflow::saves_input(int id, int input) const {
   if (sig.cost.saves == OpCost::kIndices) return IsExact(sig.inputs[input].type.dtype);
   return !sig.inputs[input].is_addend && !InGroup(sig, input, [&](const LinearGroup& group) {
     for (int i = 0; i < node.inputs.size(); ++i) {
-      if (Varies(id, i) && !group.inputs.contains(i) && !sig.inputs[i].is_addend) return false;
+      if (graph_->PassesGradient(node, i) && !group.inputs.contains(i) && !sig.inputs[i].is_addend)
+        return false;
     }
     return group.ops.contains(ReduceOp::kSum);
   });

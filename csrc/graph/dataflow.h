@@ -4,6 +4,12 @@
 
 namespace spmd {
 
+// The outputs that take gradients unless the user names others: the one called "loss" or, without
+// one, all that are differentiable.
+std::vector<int> UsualGradientOutputs(const Graph& graph);
+// Fails unless each name is that of a differentiable output.
+std::vector<int> GradientOutputsNamed(const Graph& graph, std::span<const std::string> names);
+
 // What follows from a graph alone: who uses each value, where gradients flow, what shares memory,
 // and what backward needs.
 class Dataflow {
@@ -12,10 +18,12 @@ class Dataflow {
     int node, input;
   };
 
-  // In training, gradients start from the output named "loss", or the only output.
-  Dataflow(const Graph& graph, bool training);
+  // Backward starts from the values in `gradient_outputs`. Inference has none.
+  Dataflow(const Graph& graph, std::vector<int> gradient_outputs);
 
-  int loss() const { return loss_; }
+  const std::vector<int>& gradient_outputs() const { return gradient_outputs_; }
+  bool is_training() const { return !gradient_outputs_.empty(); }
+
   // An unread input is no use of its value, unless it gets a gradient.
   bool is_use(int node, int input) const;
   std::span<const Use> uses(int value) const { return uses_[value]; }
@@ -23,7 +31,7 @@ class Dataflow {
   bool has_gradient(int value) const { return has_gradient_[value]; }
   bool is_differentiated(int node) const { return is_differentiated_[node]; }
   bool gives_gradient(int node, int input) const {
-    return is_differentiated_[node] && Varies(node, input);
+    return is_differentiated_[node] && graph_->PassesGradient(graph_->nodes()[node], input);
   }
 
   // Whether the node's outputs share the memory of its first input.
@@ -32,14 +40,12 @@ class Dataflow {
   bool saves_output(int node) const;
 
  private:
-  bool Varies(int node, int input) const;
   void FindGradients();
   void FindViews();
 
   const Graph* graph_;
-  int loss_ = -1;
+  std::vector<int> gradient_outputs_;
   std::vector<SmallVector<Use, 2>> uses_;
-  std::vector<bool> varies_;  // Whether each value depends on one that takes a gradient.
   std::vector<bool> has_gradient_, is_differentiated_, is_view_;
 };
 

@@ -1,6 +1,9 @@
+// Ops on tensors, in the order that they run, with all that later layers need to know of the model.
+// A graph knows no mesh and no layout, and never changes. GraphBuilder makes it.
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -9,68 +12,112 @@
 
 namespace spmd {
 
+// In place of the index of a value, a node, a region or a slot.
+inline constexpr int kNone = -1;
+
+// All but results are *sources*: no node makes them.
 enum class ValueKind : uint8_t { kInput, kParameter, kConstant, kResult };
 
 struct Value {
   std::string name;
   TensorType type;
   ValueKind kind;
-  int node = -1;                // The one that makes a result.
-  bool takes_gradient = false;  // Of a source.
+  int node = kNone;            // The one that makes a result.
+  bool requires_grad = false;  // It is a source that takes a gradient, or depends on one.
+  bool is_buffer = false;      // A parameter that is the model's state, and not a weight.
+
+  bool is_source() const { return kind != ValueKind::kResult; }
+  bool is_parameter() const { return kind == ValueKind::kParameter; }
 };
 
 using ValueIds = SmallVector<int, 3>;
 
 struct Node {
-  std::string name;
   std::shared_ptr<const Op> op;  // Shared by nodes that make the same call.
   ValueIds inputs, outputs;
   bool is_fallback = false;  // It has no rule, and runs replicated.
+  std::string name;
+  std::string scope;  // The path of the module that it is in, such as "model.layers.3.mlp".
+  std::string line;   // Where it was written, such as "model.py:12", or empty.
 };
 
+// What a pin can refer to.
 struct Name {
   std::string text;
   ValueIds values;  // Several for a node with several outputs.
+  // It is that of a node which the front end left out. Its value, if any, stands in for the node's.
+  bool is_retired = false;
 };
 
-// Ops on tensors, in the order that they run. A graph knows no mesh and no layout.
+// An input, a parameter or an output, under the name that the model's caller knows it by.
+struct NamedValue {
+  std::string name;
+  int value;
+};
+
+// A source that the model writes to, and the value that it holds after a call.
+struct Update {
+  int source, value;
+};
+
+// A dim that several inputs share, such as the batch, with the size to plan for.
+struct NamedDim {
+  struct Place {
+    int value, dim;
+  };
+  std::string name;
+  int64_t size;
+  std::vector<Place> places;
+};
+inline constexpr std::string_view kBatchDim = "batch", kSequenceDim = "sequence";
+
+// The consecutive nodes [first, end), which can be recomputed as one.
+struct Region {
+  std::string name;
+  int first, end;
+
+  bool Contains(const Region& other) const { return first <= other.first && other.end <= end; }
+  bool Overlaps(const Region& other) const { return first < other.end && other.first < end; }
+};
+
 class Graph {
  public:
-  int AddSource(const std::string& name, TensorType type, ValueKind kind, bool takes_gradient);
-  // Gives a value one more name, as a tied weight has.
-  void AddAlias(const std::string& name, int value);
-
-  // `tensors` holds the value behind each of `arguments.tensors`. A name that is taken gets a
-  // number. `results`, if given, are the types that the framework says the op returns.
-  int AddNode(const std::string& name, const RulePtr& rule, const Arguments& arguments,
-              std::span<const int> tensors, const std::vector<TensorType>* results = nullptr);
-  int AddFallback(const std::string& name, const std::string& op_name, std::span<const int> inputs,
-                  const std::vector<TensorType>& results);
-  // Returns the name that the output got.
-  std::string AddOutput(const std::string& name, int value);
-
   const std::vector<Value>& values() const { return values_; }
   const std::vector<Node>& nodes() const { return nodes_; }
   const std::vector<Name>& names() const { return names_; }
-  const std::vector<std::pair<std::string, int>>& outputs() const { return outputs_; }
+  const std::vector<NamedValue>& inputs() const { return inputs_; }
+  // A tied weight is listed under each of its names.
+  const std::vector<NamedValue>& parameters() const { return parameters_; }
+  // Those that require a gradient are the differentiable ones.
+  const std::vector<NamedValue>& outputs() const { return outputs_; }
+  const std::vector<Update>& updates() const { return updates_; }
+  const std::vector<NamedDim>& dims() const { return dims_; }
+  // A layer is one call of a module that is an entry of a list, such as "model.layers.3".
+  const std::vector<Region>& layers() const { return layers_; }
+  // The regions that the model itself asks to recompute.
+  const std::vector<Region>& recomputed() const { return recomputed_; }
 
   const Name* Find(const std::string& name) const;
   // The same, but fails with the near names.
   const Name& Get(const std::string& name) const;
+  // Which of the value's dims has this name.
+  std::optional<int> DimNamed(std::string_view name, int value) const;
+  // Whether a gradient of the node's outputs would pass on to this input.
+  bool PassesGradient(const Node& node, int input) const;
 
  private:
-  void AddName(const std::string& name, ValueIds values);
-  std::string FreeName(const std::string& wanted);
-  int Append(const std::string& name, std::shared_ptr<const Op> op, std::span<const int> tensors);
+  friend class GraphBuilder;
 
   std::vector<Value> values_;
   std::vector<Node> nodes_;
   std::vector<Name> names_;
-  std::vector<std::pair<std::string, int>> outputs_;
   std::unordered_map<std::string, size_t> name_index_;
-  std::unordered_map<std::string, int> name_uses_;
-  std::unordered_map<std::string, std::shared_ptr<const Op>> ops_by_call_;
+  std::vector<NamedValue> inputs_, parameters_, outputs_;
+  std::vector<Update> updates_;
+  std::vector<NamedDim> dims_;
+  std::vector<Region> layers_, recomputed_;
 };
+using GraphPtr = std::shared_ptr<const Graph>;
 
 // A sentence on the first node at which two graphs differ, or nothing if a plan for one suits both.
 std::string FirstDifference(const Graph& graph, const Graph& other);

@@ -1,12 +1,23 @@
 #include "graph/pins.h"
 
+#include "layout/geometry.h"
 #include "layout/text.h"
 
 namespace spmd {
+namespace {
+
+bool DividesEvenly(const Layout& layout, const TensorType& type, const Mesh& mesh) {
+  return layout.rank == type.rank() && std::ranges::all_of(layout.cuts, [&](const Cut& cut) {
+           return IsEven(layout.CutsOf(cut.dim), type.shape[cut.dim], mesh);
+         });
+}
+
+}  // namespace
 
 std::vector<const Name*> Matches(const Graph& graph, const std::string& key) {
+  if (const Name* exact = graph.Find(key)) return {exact};
   std::vector<const Name*> names;
-  for (const Name& name : graph.Find(key) ? std::span<const Name>() : graph.names()) {
+  for (const Name& name : graph.names()) {
     if (MatchesGlob(key, name.text)) names.push_back(&name);
   }
   return names.empty() ? std::vector{&graph.Get(key)} : names;
@@ -18,10 +29,15 @@ Pinned ResolvePins(const Graph& graph, const Mesh& mesh, const std::vector<Pin>&
     bool is_exact = false;
   };
   std::vector<Holder> holders(graph.values().size());
+  std::vector<std::pair<int, const Pin*>> hints;
   const auto describe = [&](const Pin& pin) {
     return Cat(Quote(pin.key), " = ", FormatLayout(pin.layout, &mesh));
   };
   const auto apply = [&](const Pin& pin, const Name& name, bool is_exact) {
+    if (name.is_retired) {
+      for (int id : name.values) hints.push_back({id, &pin});
+      return;
+    }
     for (int id : name.values) {
       Holder& holder = holders[id];
       if (holder.is_exact && !is_exact) continue;
@@ -53,6 +69,11 @@ Pinned ResolvePins(const Graph& graph, const Mesh& mesh, const std::vector<Pin>&
   Pinned layouts(holders.size());
   for (size_t id = 0; id < holders.size(); ++id) {
     if (holders[id].pin) layouts[id] = holders[id].pin->layout;
+  }
+  for (const auto& [id, pin] : hints) {
+    if (!layouts[id] && DividesEvenly(pin->layout, graph.values()[id].type, mesh)) {
+      layouts[id] = pin->layout;
+    }
   }
   return layouts;
 }

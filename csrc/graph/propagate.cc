@@ -24,9 +24,9 @@ class Propagation {
  public:
   Propagation(const Graph& graph, const Dataflow& flow, const Mesh& mesh, Pinned pins)
       : graph_(graph), flow_(flow), mesh_(mesh), pins_(std::move(pins)), neighbors_(pins_.size()) {
-    wants_.reserve(pins_.size());
+    constraints_.reserve(pins_.size());
     for (size_t id = 0; id < pins_.size(); ++id) {
-      wants_.push_back(
+      constraints_.push_back(
           pins_[id] ? LayoutConstraint{*pins_[id], mesh.axes()}
                     : LayoutConstraint{Layout::Replicated(graph.values()[id].type.rank()), {}});
     }
@@ -43,7 +43,7 @@ class Propagation {
     SpreadCuts([](const Node& node) {
       return std::ranges::any_of(node.op->sig.inputs, &OperandInfo::is_unread);
     });
-    SettleWants();
+    SettleConstraints();
     ChooseStrategies(plan);
     StoreOpenInputs(plan);
   }
@@ -57,7 +57,8 @@ class Propagation {
       if (!pins_[id]) continue;
       if (kind == ValueKind::kParameter) weight_axes |= pins_[id]->cut_axes();
       if (kind != ValueKind::kInput) continue;
-      for (const Cut& cut : pins_[id]->CutsOf(0)) batch_axes.add(cut.axis);
+      const int batch_dim = graph_.DimNamed(kBatchDim, static_cast<int>(id)).value_or(0);
+      for (const Cut& cut : pins_[id]->CutsOf(batch_dim)) batch_axes.add(cut.axis);
     }
     storage_axes_ = (batch_axes & weight_axes) - mesh_.unit_axes();
     if (storage_axes_.empty()) return;
@@ -98,7 +99,7 @@ class Propagation {
         in[i] = &gathered.front();
       }
     }
-    for (int value : node.outputs) out.push_back(&wants_[value].layout);
+    for (int value : node.outputs) out.push_back(&constraints_[value].layout);
     Strategy strategy = Merge(node.op->sig, mesh_, in, out);
     if (flow_.is_differentiated(id)) {
       strategy.factors.Uncut(AxesThatBlockGradients(node.op->sig, strategy, mesh_), mesh_);
@@ -110,7 +111,7 @@ class Propagation {
   // Adds the offered cuts along axes that are still unknown, and says whether there were any.
   bool Fill(int value, const Layout& offered) {
     if (pins_[value]) return false;
-    Layout& layout = wants_[value].layout;
+    Layout& layout = constraints_[value].layout;
     const Shape& shape = graph_.values()[value].type.shape;
     const int before = layout.cuts.size();
     int refused = -1;
@@ -136,7 +137,7 @@ class Propagation {
     for (; !work.empty(); work.pop_front()) {
       const int id = work.front();
       const Node& node = graph_.nodes()[id];
-      const Strategy strategy = Merged(id, wants_);
+      const Strategy strategy = Merged(id, constraints_);
       const auto offer = [&](int value, const Layout& layout) {
         if (!Fill(value, layout)) return;
         for (int neighbor : neighbors_[value]) {
@@ -155,44 +156,45 @@ class Propagation {
     }
   }
 
-  void SettleWants() {
-    const std::vector<LayoutConstraint> spread = wants_;
+  void SettleConstraints() {
+    const std::vector<LayoutConstraint> spread = constraints_;
     for (int id = static_cast<int>(graph_.nodes().size()) - 1; id >= 0; --id) {
       const Node& node = graph_.nodes()[id];
       const Signature& sig = node.op->sig;
       Strategy strategy = Merged(id, spread);
       AxisSet whole_in_outputs = mesh_.axes();
       for (int i = 0; i < node.outputs.size(); ++i) {
-        const LayoutConstraint& want = wants_[node.outputs[i]];
+        const LayoutConstraint& constraint = constraints_[node.outputs[i]];
         const Layout made = OutputLayout(sig, i, strategy);
-        strategy.factors.Uncut(made.cut_axes() & DifferingAxes(made, want.layout), mesh_);
-        whole_in_outputs = whole_in_outputs & (want.axes - want.layout.used_axes());
+        strategy.factors.Uncut(made.cut_axes() & DifferingAxes(made, constraint.layout), mesh_);
+        whole_in_outputs = whole_in_outputs & (constraint.axes - constraint.layout.used_axes());
       }
       for (int i = 0; i < node.inputs.size(); ++i) {
         const int value = node.inputs[i];
         if (pins_[value] || sig.inputs[i].is_unread()) continue;
         const Layout needed = InputLayout(sig, i, strategy);
         const AxisSet whole = (strategy.factors.cut_axes() | whole_in_outputs) - needed.cut_axes();
-        LayoutConstraint& want = wants_[value];
-        const AxisSet known_whole = want.axes - want.layout.cut_axes();
-        want.layout.Uncut(DifferingAxes(want.layout, needed), mesh_);
-        want.axes = want.layout.cut_axes() | known_whole | whole;
+        LayoutConstraint& constraint = constraints_[value];
+        const AxisSet known_whole = constraint.axes - constraint.layout.cut_axes();
+        constraint.layout.Uncut(DifferingAxes(constraint.layout, needed), mesh_);
+        constraint.axes = constraint.layout.cut_axes() | known_whole | whole;
       }
     }
   }
 
   // A value that a stored weight took from the batch's cut goes back once, not once for each user.
   bool ReturnsToBatch(int value, const Layout& made) const {
-    const Layout& wanted = wants_[value].layout;
+    const Layout& wanted = constraints_[value].layout;
     const AxisSet axes = storage_axes_ & wanted.cut_axes();
     return !axes.empty() && flow_.uses(value).size() > 1 &&
            !(DifferingAxes(made, wanted) & axes).empty();
   }
 
   void ChooseStrategies(Plan& plan) const {
-    plan.layouts.reserve(wants_.size());
+    plan.layouts.reserve(constraints_.size());
     plan.strategies.reserve(graph_.nodes().size());
-    for (const LayoutConstraint& want : wants_) plan.layouts.push_back(want.layout);
+    for (const LayoutConstraint& constraint : constraints_)
+      plan.layouts.push_back(constraint.layout);
     // Once a pending reduction has been carried out for one user, the rest start from its result.
     std::vector<Layout> latest = plan.layouts;
     for (int id = 0; id < std::ssize(graph_.nodes()); ++id) {
@@ -209,18 +211,19 @@ class Propagation {
         if (!StoredAlong(node, i, latest[value]).empty()) stored.push_back(i);
         cut |= latest[value].cut_axes();
         pending |= latest[value].partial;
-        if (!pins_[value]) needed_whole |= wants_[value].axes - wants_[value].layout.cut_axes();
+        if (!pins_[value])
+          needed_whole |= constraints_[value].axes - constraints_[value].layout.cut_axes();
       }
-      for (int value : node.outputs) outputs.push_back(wants_[value]);
+      for (int value : node.outputs) outputs.push_back(constraints_[value]);
       // New cuts stay off idle axes, and off those along which an operand is needed whole anyway.
-      const Constraints constraints = {.inputs = inputs,
-                                       .outputs = outputs,
-                                       .free_axes = cut | (pending - needed_whole),
-                                       .may_cut_unevenly = false,
-                                       .is_differentiated = flow_.is_differentiated(id),
-                                       .storage_axes = storage_axes_,
-                                       .stored_inputs = stored};
-      const Strategy& strategy = plan.strategies.emplace_back(Cheapest(sig, mesh_, constraints));
+      const Constraints of_node = {.inputs = inputs,
+                                   .outputs = outputs,
+                                   .free_axes = cut | (pending - needed_whole),
+                                   .may_cut_unevenly = false,
+                                   .is_differentiated = flow_.is_differentiated(id),
+                                   .storage_axes = storage_axes_,
+                                   .stored_inputs = stored};
+      const Strategy& strategy = plan.strategies.emplace_back(Cheapest(sig, mesh_, of_node));
 
       for (int i = 0; i < node.inputs.size(); ++i) {
         Layout& layout = latest[node.inputs[i]];
@@ -232,7 +235,7 @@ class Propagation {
         if (pins_[value]) continue;
         const Layout made = OutputLayout(sig, i, strategy);
         plan.layouts[value] = latest[value] =
-            ReturnsToBatch(value, made) ? wants_[value].layout : made;
+            ReturnsToBatch(value, made) ? constraints_[value].layout : made;
       }
     }
   }
@@ -259,18 +262,18 @@ class Propagation {
   const Mesh& mesh_;
   const Pinned pins_;
   std::vector<SmallVector<int, 4>> neighbors_;  // The nodes that make or use each value.
-  std::vector<LayoutConstraint> wants_;
-  AxisSet storage_axes_;         // Those that cut both the batch and some parameter.
+  std::vector<LayoutConstraint> constraints_;   // By value.
+  AxisSet storage_axes_;                        // Those that cut both the batch and some parameter.
   std::vector<bool> is_weight_;  // Whether each value comes from parameters and constants alone.
   bool follows_unread_ = false;
 };
 
 }  // namespace
 
-Plan Propagate(std::shared_ptr<const Graph> graph, const Dataflow& flow, MeshPtr mesh,
-               Pinned pins) {
-  Plan plan = {std::move(graph), std::move(mesh), {}, {}, {}};
-  Propagation(*plan.graph, flow, *plan.mesh, std::move(pins)).Run(plan);
+Plan Propagate(GraphPtr graph, std::shared_ptr<const Dataflow> flow, MeshPtr mesh, Pinned pins) {
+  Plan plan = {std::move(graph), std::move(flow), std::move(mesh)};
+  Propagation(*plan.graph, *plan.flow, *plan.mesh, std::move(pins)).Run(plan);
+  if (plan.flow->is_training()) plan.training.recomputed = plan.graph->recomputed();
   return plan;
 }
 

@@ -1,13 +1,12 @@
 #pragma once
 
-#include "graph/dataflow.h"
 #include "graph/pins.h"
 #include "graph/plan.h"
 
 namespace spmd {
 
 // Fills in the layout of every value that no pin names. Pins never change. Gradients can pass
-// wherever `flow` has them.
-Plan Propagate(std::shared_ptr<const Graph> graph, const Dataflow& flow, MeshPtr mesh, Pinned pins);
+// wherever `flow` has them, and the regions that the model asks to recompute are recomputed.
+Plan Propagate(GraphPtr graph, std::shared_ptr<const Dataflow> flow, MeshPtr mesh, Pinned pins);
 
 }  // namespace spmd

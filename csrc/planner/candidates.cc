@@ -1,6 +1,5 @@
 #include "planner/candidates.h"
 
-#include "base/hash.h"
 #include "graph/propagate.h"
 #include "layout/geometry.h"
 #include "planner/cost.h"
@@ -44,26 +43,35 @@ void CheckCount(size_t count, std::string_view name, const Mesh& mesh) {
        ", too many to plan. Use fewer mesh axes.");
 }
 
+// All that a node's candidates depend on.
+struct ListKey {
+  const Op* op;
+  bool is_differentiated;
+  std::vector<int> origins;  // Of its inputs.
+  std::vector<std::pair<int, int64_t>> strides;
+  std::vector<std::tuple<int, int, int64_t>> seed_cuts;
+  std::vector<std::tuple<int, int, ReduceOp>> seed_partials;
+
+  friend auto operator<=>(const ListKey&, const ListKey&) = default;
+};
+
 Pinned BatchPins(const Graph& graph, const Mesh& mesh, AxisSet axes) {
   Pinned pins(graph.values().size());
-  int64_t batch = -1;
-  for (size_t id = 0; id < pins.size(); ++id) {
-    const Value& value = graph.values()[id];
-    if (value.kind != ValueKind::kInput || value.type.rank() == 0) continue;
-    if (batch < 0) batch = value.type.shape[0];
-    if (value.type.shape[0] != batch) continue;
-    Layout& layout = pins[id].emplace(Layout::Replicated(value.type.rank()));
-    for (int axis : axes) layout.Insert({0, axis, Pieces(layout.CutsOf(0), mesh)}, mesh);
+  for (const auto& [name, value] : graph.inputs()) {
+    const std::optional<int> dim = graph.DimNamed(kBatchDim, value);
+    if (!dim) continue;
+    Layout& layout = pins[value].emplace(Layout::Replicated(graph.values()[value].type.rank()));
+    for (int axis : axes) layout.Insert({*dim, axis, Pieces(layout.CutsOf(*dim), mesh)}, mesh);
   }
   return pins;
 }
 
 }  // namespace
 
-Candidates::Candidates(std::shared_ptr<const Graph> graph, const Dataflow& flow, MeshPtr mesh,
+Candidates::Candidates(GraphPtr graph, std::shared_ptr<const Dataflow> flow, MeshPtr mesh,
                        const Pinned& pins, std::optional<Recipe> recipe)
     : graph_(*graph),
-      flow_(flow),
+      flow_(*flow),
       mesh_(*mesh),
       pins_(pins),
       recipe_(recipe),
@@ -79,21 +87,25 @@ Candidates::Candidates(std::shared_ptr<const Graph> graph, const Dataflow& flow,
                       recipe ? BatchPins(graph_, mesh_, recipe->data_axes & axes_) : pins)
                 .strategies;
   }
-  std::unordered_map<uint64_t, CandidateList> known;
+  std::map<ListKey, CandidateList> known;
   for (int id = 0; id < std::ssize(graph_.nodes()); ++id) {
     const Node& node = graph_.nodes()[id];
     if (is_bookkeeping(node.outputs[0])) {
       lists_.emplace_back();
       continue;
     }
-    uint64_t key = Digest(node.op.get(), flow_.is_differentiated(id));
-    for (int value : node.inputs) key = Digest(key, origins_[value]);
-    for (const auto& [factor, blocks] : strides_[id]) key = Digest(key, factor, blocks);
+    ListKey key = {node.op.get(), flow_.is_differentiated(id)};
+    for (int value : node.inputs) key.origins.push_back(origins_[value]);
+    key.strides.assign(strides_[id].begin(), strides_[id].end());
     if (!seeds.empty()) {
-      key = Digest(key, HashOf(seeds[id].factors));
-      for (int axis : seeds[id].factors.partial) key = Digest(key, seeds[id].group[axis]);
+      const Strategy& seed = seeds[id];
+      for (const Cut& cut : seed.factors.cuts)
+        key.seed_cuts.push_back({cut.dim, cut.axis, cut.blocks});
+      for (int axis : seed.factors.partial) {
+        key.seed_partials.push_back({axis, seed.group[axis], seed.factors.op});
+      }
     }
-    CandidateList& list = known[key];
+    CandidateList& list = known[std::move(key)];
     if (!list) {
       list = std::make_shared<const std::vector<Candidate>>(
           ListFor(id, seeds.empty() ? nullptr : &seeds[id]));
@@ -108,8 +120,8 @@ void Candidates::FindOrigins() {
         value.kind != ValueKind::kParameter || NumElements(value.type.shape) <= kLargestTable;
     origins_.push_back(value.kind == ValueKind::kInput
                            ? (IsExact(value.type.dtype) ? kBookkeeping : kData)
-                       : is_table && !value.takes_gradient ? kBookkeeping
-                                                           : kWeights);
+                       : is_table && !value.requires_grad ? kBookkeeping
+                                                          : kWeights);
   }
   SpreadOrigins();
 
@@ -293,17 +305,17 @@ std::vector<Candidate> Candidates::ListFor(int id, const Strategy* seed) const {
     });
   }
 
-  // Putting off the sum of a partial gradient pays only on the way to a weight.
-  const bool may_put_off = flow_.is_differentiated(id) && origins_[node.outputs[0]] == kWeights &&
-                           !sig.has_opaque_backward;
+  // Deferring the reduction of a partial gradient pays only on the way to a weight.
+  const bool may_defer = flow_.is_differentiated(id) && origins_[node.outputs[0]] == kWeights &&
+                         !sig.has_opaque_backward;
   std::vector<Candidate> list;
   for (const Strategy& strategy : strategies) {
     const size_t first = list.size();
     list.push_back({strategy, {}});
     for (AxisSet axes : groups_) {
-      if (!may_put_off || !(axes & strategy.factors.used_axes()).empty()) continue;
+      if (!may_defer || !(axes & strategy.factors.used_axes()).empty()) continue;
       for (size_t i = first, end = list.size(); i < end; ++i) {
-        list.push_back({strategy, list[i].pending | axes});
+        list.push_back({strategy, list[i].deferred_axes | axes});
       }
     }
   }

@@ -17,14 +17,14 @@ struct Recipe {
 
 struct Candidate {
   Strategy strategy;
-  AxisSet pending;  // The idle axes along which its gradients stay partial.
+  AxisSet deferred_axes;  // See Training::deferred_axes.
 };
 using CandidateList = std::shared_ptr<const std::vector<Candidate>>;
 
 class Candidates {
  public:
-  Candidates(std::shared_ptr<const Graph> graph, const Dataflow& flow, MeshPtr mesh,
-             const Pinned& pins, std::optional<Recipe> recipe);
+  Candidates(GraphPtr graph, std::shared_ptr<const Dataflow> flow, MeshPtr mesh, const Pinned& pins,
+             std::optional<Recipe> recipe);
 
   // Bookkeeping, such as masks and rotary tables, comes from indices and constants alone. It is
   // small and every layer reads it, so it is left out of the problem and laid out afterwards.

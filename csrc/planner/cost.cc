@@ -1,6 +1,7 @@
 #include "planner/cost.h"
 
 #include "layout/geometry.h"
+#include "program/memory.h"
 
 namespace spmd {
 namespace {
@@ -97,7 +98,7 @@ double CostModel::Collective(StepKind kind, AxisSet axes, double bytes) {
          std::max(inside, crossing / cluster_.between.bandwidth);
 }
 
-Seconds CostModel::Move(const TensorType& type, std::span<const ReshardStep> steps) {
+Seconds CostModel::Reshard(const TensorType& type, std::span<const ReshardStep> steps) {
   Seconds seconds;
   for (const ReshardStep& step : steps) {
     if (IsCollective(step.kind)) {
@@ -142,7 +143,7 @@ Seconds CostModel::Forward(const Graph& graph, const Dataflow& flow, int node,
     const double bytes = Bytes(sig.inputs[i].type, InputLayout(sig, i, strategy));
     read += IsTable(sig, sig.inputs[i]) ? std::min(bytes, written) : bytes;
   }
-  return {Roofline(sig, strategy, 1, read + written + SavedCopyBytes(sig, strategy)),
+  return {Roofline(sig, strategy, 1, read + written + SavedCopyBytes(sig, strategy, mesh_)),
           Statistics(sig, strategy, false)};
 }
 
@@ -150,7 +151,7 @@ Seconds CostModel::Backward(const Graph& graph, const Dataflow& flow, int node,
                             const Strategy& strategy) {
   if (flow.is_view(node) || !flow.is_differentiated(node)) return {};
   const Signature& sig = graph.nodes()[node].op->sig;
-  double bytes = SavedCopyBytes(sig, strategy);
+  double bytes = SavedCopyBytes(sig, strategy, mesh_);
   int products = 0;
   for (int i = 0; i < sig.outputs.size(); ++i) {
     bytes +=
@@ -172,13 +173,6 @@ double CostModel::OptimizerBytes(const TensorType& type, const Layout& layout) c
 
 double CostModel::UpdateBytes(const TensorType& type, const Layout& layout) const {
   return std::min(OptimizerBytes(type, layout), 2 * Bytes({type.shape, DType::kF32}, layout));
-}
-
-double CostModel::SavedCopyBytes(const Signature& sig, const Strategy& strategy) const {
-  const int input = sig.cost.saved_copy;
-  return input < 0 ? 0
-                   : Bytes({sig.inputs[input].type.shape, sig.cost.saved_dtype},
-                           InputLayout(sig, input, strategy));
 }
 
 }  // namespace spmd

@@ -1,5 +1,4 @@
 // The one cost model: a roofline for each op, and latency plus bandwidth for each collective.
-// Nothing overlaps.
 #pragma once
 
 #include <array>
@@ -46,7 +45,7 @@ class CostModel {
   }
 
   double Collective(StepKind kind, AxisSet axes, double bytes);
-  Seconds Move(const TensorType& type, std::span<const ReshardStep> steps);
+  Seconds Reshard(const TensorType& type, std::span<const ReshardStep> steps);
   Seconds Forward(const Graph& graph, const Dataflow& flow, int node, const Strategy& strategy);
   Seconds Backward(const Graph& graph, const Dataflow& flow, int node, const Strategy& strategy);
 
@@ -54,8 +53,6 @@ class CostModel {
   double OptimizerBytes(const TensorType& type, const Layout& layout) const;
   // Unfused, the optimizer makes two temporaries for each parameter in turn.
   double UpdateBytes(const TensorType& type, const Layout& layout) const;
-  // What an op keeps for backward besides its operands.
-  double SavedCopyBytes(const Signature& sig, const Strategy& strategy) const;
 
  private:
   // The nodes that the most scattered group along `axes` lies on.

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "graph/scheduled.h"
 #include "planner/cost.h"
+#include "program/program.h"
 
 namespace spmd {
 
@@ -13,10 +13,10 @@ struct Memory {
   double total() const { return parameters + gradients + optimizer + activations + buffers; }
 };
 
-// What one step of a plan takes.
+// What one training step, or one call, takes.
 struct Estimate {
   struct OfNode {
-    Seconds seconds;   // Forward and backward, with the moves that serve it.
+    Seconds seconds;   // Forward and backward, with the reshards that serve it.
     double state = 0;  // Of the parameters that it is the first to use.
     double saved = 0;  // What it makes that is still held when backward starts.
     double peak = 0;   // All that is held while it runs.
@@ -28,8 +28,12 @@ struct Estimate {
   double update_peak = 0;  // All that is held while the optimizer runs.
 };
 
-// Walks the plan's programs, holding each tensor from where it is made to where it is last read.
-Estimate EstimatePlan(const ScheduledPlan& scheduled, CostModel& costs);
+// Prices a scheduled program. Its time adds up all compute and, tensor by tensor, all collectives,
+// as the solver's problem does: it takes no credit for buckets or overlap.
+Estimate EstimateProgram(const Plan& plan, const Program& program, CostModel& costs);
+
+// The plan's program, with collectives overlapped as far as `memory` bytes a device allow.
+Program ScheduleWithin(const Plan& plan, const CostModel& costs, double memory);
 
 // Fails, naming the tensor, if a size or a dtype is unknown.
 void CheckSizesAreKnown(const Graph& graph);

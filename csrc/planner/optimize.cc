@@ -1,15 +1,18 @@
-// Memory is first ignored. If that plan does not fit, memory is limited at a few moments: in
-// inference at that plan's peak, and in training, where blocks may then be recomputed, at the loss
-// and at the optimizer's update. Each solution is checked exactly; what the problem's usages left
-// out is reserved, new peaks are added, and it is solved again.
+// Memory is first ignored. If that plan does not fit, memory is limited at a few checkpoints: in
+// inference at that plan's peak, and in training, where layers may then be recomputed, at the end
+// of forward and at the optimizer's update. Each solution's program is walked exactly; what the
+// problem's usages left out is reserved, new peaks are added, and it is solved again.
 #include "planner/optimize.h"
 
+#include "planner/decode.h"
+#include "planner/memory_model.h"
+#include "program/lower.h"
 #include "solver/solve.h"
 
 namespace spmd {
 namespace {
 
-constexpr int kMostRounds = 8, kMostMoments = 4, kMostBisections = 6;
+constexpr int kMostRounds = 8, kMostCheckpoints = 4, kMostBisections = 6;
 
 class Planner {
  public:
@@ -17,55 +20,56 @@ class Planner {
       : request_(request),
         budget_(budget),
         shown_(shown),
-        flow_(*request.graph, request.training),
+        flow_(std::make_shared<const Dataflow>(*request.graph, request.gradient_outputs)),
         costs_(request.cluster, *request.mesh),
         layouts_(*request.graph, costs_),
         candidates_(request.graph, flow_, request.mesh, request.pins, request.recipe),
-        setting_{request.graph, request.mesh, request.training, request.pins, flow_,
-                 candidates_,   costs_,       layouts_,         budget.poll} {}
+        setting_{request.graph, flow_,  request.mesh, request.pins,
+                 candidates_,   costs_, layouts_,     budget.poll} {}
 
   Outcome Run() {
     Outcome fastest = Fastest();
     if (Fits(fastest)) return Bounded(std::move(fastest));
 
-    Formulation formulation =
-        Formulate(request_.training ? FindBlocks(*request_.graph) : std::vector<Block>());
-    std::vector<Moment> moments = FirstMoments(fastest.estimate);
+    Formulation formulation = Formulate(RecomputableLayers());
+    memory_model_.emplace(formulation);
+    std::vector<MemoryCheckpoint> checkpoints = FirstCheckpoints(fastest.estimate);
     std::optional<Outcome> best;
     for (int round = 0; round < kMostRounds && !best; ++round) {
-      formulation.SetMoments(moments);
+      memory_model_->LimitAt(checkpoints);
       formulation.problem().limit = request_.memory;
       const Solution solution = SolveShown(formulation);
       if (!solution.fits()) break;
-      const double reserve = MostReserved(moments);
+      const double reserve = MostReserved(checkpoints);
       bound_ = std::max(bound_, reserve == 0 ? solution.bound
                                              : solution.relaxed_bound - solution.price * reserve);
       Outcome outcome = Evaluate(formulation, solution.choices);
       if (Fits(outcome)) {
         best = std::move(outcome);
       } else {
-        Tighten(formulation, solution.choices, outcome.estimate, round, moments);
+        Tighten(formulation, solution.choices, outcome.estimate, round, checkpoints);
       }
     }
     if (!best) best = Leanest(formulation, std::move(fastest));
-    if (Fits(*best)) Loosen(formulation, moments, *best);
+    if (Fits(*best)) Loosen(formulation, checkpoints, *best);
     return Bounded(*std::move(best));
   }
 
  private:
-  static double MostReserved(std::span<const Moment> moments) {
-    return std::ranges::max(moments, {}, &Moment::reserve).reserve;
+  static double MostReserved(std::span<const MemoryCheckpoint> checkpoints) {
+    return std::ranges::max(checkpoints, {}, &MemoryCheckpoint::reserve).reserve;
   }
 
   // The reserves were measured on other plans, and may be too large. This bisects on giving some
   // back.
-  void Loosen(Formulation& formulation, std::span<const Moment> moments, Outcome& best) {
-    double low = 0, high = MostReserved(moments) + 0.05 * request_.memory;
+  void Loosen(Formulation& formulation, std::span<const MemoryCheckpoint> checkpoints,
+              Outcome& best) {
+    double low = 0, high = MostReserved(checkpoints) + 0.05 * request_.memory;
     for (int round = 0;
          round < kMostBisections && best.estimate.seconds.total() > bound_ * (1 + kFairGap) &&
          !budget_.is_late();
          ++round) {
-      if (round == 0) formulation.SetMoments(moments);
+      if (round == 0) memory_model_->LimitAt(checkpoints);
       const double middle = (low + high) / 2;
       formulation.problem().limit = request_.memory + middle;
       const Solution solution = Solve(formulation.problem(), budget_);
@@ -90,8 +94,20 @@ class Planner {
     return outcome;
   }
 
-  Formulation Formulate(std::vector<Block> blocks) const {
-    Formulation formulation(setting_, std::move(blocks));
+  // A layer that is one of the model's own regions, or lies partly in one, leaves no choice.
+  std::vector<Region> RecomputableLayers() const {
+    if (!flow_->is_training()) return {};
+    std::vector<Region> layers = request_.graph->layers();
+    std::erase_if(layers, [&](const Region& layer) {
+      return std::ranges::any_of(request_.graph->recomputed(), [&](const Region& own) {
+        return own.Overlaps(layer) && (own.Contains(layer) || !layer.Contains(own));
+      });
+    });
+    return layers;
+  }
+
+  Formulation Formulate(std::vector<Region> layers) const {
+    Formulation formulation(setting_, std::move(layers));
     if (request_.ruled_out) {
       formulation.RuleOut(request_.ruled_out->first, request_.ruled_out->second);
     }
@@ -108,8 +124,8 @@ class Planner {
       Fail(
           "the search found no plan at all; raise the time limit, or use fewer pins or mesh axes.");
     }
-    Outcome outcome = {ScheduledPlan(formulation.Decode(choices), flow_), {}};
-    outcome.estimate = EstimatePlan(outcome.plan, costs_);
+    Outcome outcome = {Decode(formulation, choices), {}};
+    outcome.estimate = EstimateProgram(outcome.plan, Schedule(outcome.plan), costs_);
     return outcome;
   }
 
@@ -121,59 +137,62 @@ class Planner {
   }
 
   static double PeakAt(const Estimate& estimate, int node) {
-    return node == Moment::kUpdate ? estimate.update_peak : estimate.nodes[node].peak;
+    return node == MemoryCheckpoint::kUpdate ? estimate.update_peak : estimate.nodes[node].peak;
   }
 
   static int PeakNode(const Estimate& estimate) {
     const auto peak = std::ranges::max_element(estimate.nodes, {}, &Estimate::OfNode::peak);
-    return peak == estimate.nodes.end() ? Moment::kUpdate
+    return peak == estimate.nodes.end() ? MemoryCheckpoint::kUpdate
                                         : static_cast<int>(peak - estimate.nodes.begin());
   }
 
-  // The loss is where all activations are held, wherever this plan's own peak is.
-  std::vector<Moment> FirstMoments(const Estimate& estimate) const {
-    if (!request_.training) return {{PeakNode(estimate)}};
-    return {{request_.graph->values()[flow_.loss()].node}, {Moment::kUpdate}};
+  // The last output to take a gradient is where all activations are held, wherever this plan's own
+  // peak is.
+  std::vector<MemoryCheckpoint> FirstCheckpoints(const Estimate& estimate) const {
+    if (!flow_->is_training()) return {{PeakNode(estimate)}};
+    const int last_output = std::ranges::max(flow_->gradient_outputs());
+    return {{request_.graph->values()[last_output].node}, {MemoryCheckpoint::kUpdate}};
   }
 
-  static bool AddPeak(const Estimate& estimate, std::vector<Moment>& moments) {
+  static bool AddPeak(const Estimate& estimate, std::vector<MemoryCheckpoint>& checkpoints) {
     const int node = PeakNode(estimate);
-    if (std::ssize(moments) == kMostMoments ||
-        std::ranges::find(moments, node, &Moment::node) != moments.end()) {
+    if (std::ssize(checkpoints) == kMostCheckpoints ||
+        std::ranges::find(checkpoints, node, &MemoryCheckpoint::node) != checkpoints.end()) {
       return false;
     }
-    moments.push_back({node});
+    checkpoints.push_back({node});
     return true;
   }
 
   void Tighten(Formulation& formulation, const Assignment& choices, const Estimate& estimate,
-               int round, std::vector<Moment>& moments) const {
+               int round, std::vector<MemoryCheckpoint>& checkpoints) {
     const int peak = PeakNode(estimate);
     const double excess = std::max(0.0, PeakAt(estimate, peak) - request_.memory);
-    if (excess > 0) AddPeak(estimate, moments);
-    const bool is_watched = std::ranges::find(moments, peak, &Moment::node) != moments.end();
-    formulation.SetMoments(moments);
+    if (excess > 0) AddPeak(estimate, checkpoints);
+    const bool is_watched =
+        std::ranges::find(checkpoints, peak, &MemoryCheckpoint::node) != checkpoints.end();
+    memory_model_->LimitAt(checkpoints);
     const Table expected = formulation.problem().Profile(choices);
     const double margin = round == 0 ? 0 : request_.memory * 2e-4 * (1 << round);
-    for (size_t time = 0; time < moments.size(); ++time) {
-      const double missed = PeakAt(estimate, moments[time].node) - expected[time];
-      // A peak that no moment watches comes down only if all of them do.
+    for (size_t time = 0; time < checkpoints.size(); ++time) {
+      const double missed = PeakAt(estimate, checkpoints[time].node) - expected[time];
+      // A peak that no checkpoint watches comes down only if all of them do.
       const double pushed =
           is_watched ? missed : std::max(missed, request_.memory - expected[time] + excess);
-      moments[time].reserve = std::max(0.0, moments[time].reserve + pushed + margin);
+      checkpoints[time].reserve = std::max(0.0, checkpoints[time].reserve + pushed + margin);
     }
   }
 
   // It does not depend on the limit, so a limit of the memory that it takes can be met.
   Outcome Leanest(Formulation& formulation, Outcome leanest) {
-    std::vector<Moment> moments = FirstMoments(leanest.estimate);
+    std::vector<MemoryCheckpoint> checkpoints = FirstCheckpoints(leanest.estimate);
     const double price = 1e3 * leanest.estimate.seconds.total() / leanest.estimate.memory.total();
     for (bool has_new_peak = true; has_new_peak;) {
-      formulation.SetMoments(moments);
+      memory_model_->LimitAt(checkpoints);
       Problem priced = formulation.problem();
-      priced.Charge(Table(moments.size(), price));
+      priced.Charge(Table(checkpoints.size(), price));
       Outcome outcome = Evaluate(formulation, Solve(priced, budget_).choices);
-      has_new_peak = AddPeak(outcome.estimate, moments);
+      has_new_peak = AddPeak(outcome.estimate, checkpoints);
       if (outcome.estimate.memory.total() < leanest.estimate.memory.total()) {
         leanest = std::move(outcome);
       }
@@ -184,11 +203,12 @@ class Planner {
   const Request& request_;
   const Budget& budget_;
   Problem* const shown_;
-  const Dataflow flow_;
+  const std::shared_ptr<const Dataflow> flow_;
   CostModel costs_;
   LayoutTables layouts_;
   const Candidates candidates_;
   const Setting setting_;
+  std::optional<MemoryModel> memory_model_;  // Once memory is known to be short.
   double bound_ = 0;
 };
 

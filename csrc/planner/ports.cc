@@ -21,7 +21,7 @@ const LayoutTable::Route& LayoutTable::Between(int from, int to) {
   if (route.seconds < 0) {
     const std::vector<ReshardStep> steps =
         ReshardSteps(type_, layouts_[from], layouts_[to], costs_.mesh());
-    route = {costs_.Move(type_, steps).total(),
+    route = {costs_.Reshard(type_, steps).total(),
              std::ranges::none_of(steps, IsCollective, &ReshardStep::kind)};
   }
   return route;

@@ -8,7 +8,6 @@ namespace spmd {
 
 // How one choice takes or gives a tensor: in which layout, and its gradient in which.
 struct Port {
-  static constexpr int kNone = -1;
   int layout, gradient = kNone;  // Indices into a LayoutTable.
 
   friend auto operator<=>(const Port&, const Port&) = default;

@@ -15,11 +15,12 @@ from spmd._core import ShardingError, make_mesh
 from spmd._graph import Graph
 from spmd._plan.plan import load_plan
 from spmd._plan.propagate import propagate
+from spmd._plan.writer import VERSION
 
 
 def cached(key: list[Any], packages: list[str], capture: Callable[[], Graph]) -> Graph:
     """A graph is stored as its plan for one device. A cache that cannot be used is passed over."""
-    key = [*key, *map(metadata.version, ("spmd", *packages))]
+    key = [*key, VERSION, *map(metadata.version, ("spmd", *packages))]
     digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     folder = Path(os.environ.get("SPMD_CACHE") or Path(home, "spmd"))

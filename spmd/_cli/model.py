@@ -12,7 +12,7 @@ from spmd._cli.cache import cached
 from spmd._cli.config import read_config
 from spmd._cli.extras import require
 from spmd._core import ShardingError
-from spmd._graph import Graph
+from spmd._graph import Graph, front_end_of
 from spmd._report.terminal import progress
 from spmd._text.units import check_size
 
@@ -95,9 +95,9 @@ def load(args: argparse.Namespace, default_batch: int, precision: str, training:
         return models.load(args.model, batch, args.seq)
     if is_exported(args.model):
         graph = _from_exported(os.path.expanduser(args.model))
-        graph._name = Path(args.model).stem
+        front_end_of(graph).name = Path(args.model).stem
     else:
         dtype = {"f64": "float64", "f32": "float32", "f16": "float16"}.get(precision, "bfloat16")
         graph = _from_config(args.model, batch, args.seq, dtype, training)
-    graph._default_pins = pins.usual(graph)
+    front_end_of(graph).default_pins = pins.usual(graph)
     return graph

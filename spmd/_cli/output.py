@@ -7,7 +7,8 @@ import os
 from typing import Any
 
 from spmd._core import ShardingError
-from spmd._plan.plan import Plan
+from spmd._plan.plan import Plan, contents_of
+from spmd._plan.writer import to_text
 from spmd._report import facts, page, terminal
 from spmd._text import files
 
@@ -38,7 +39,7 @@ def check(args: argparse.Namespace) -> None:
 def finish(args: argparse.Namespace, plan: Plan) -> tuple[Any, Any]:
     """The data or the text, whichever is asked for. The files to write go into `args.files`."""
     if getattr(args, "out", None):
-        args.files[args.out] = plan._text
+        args.files[args.out] = to_text(contents_of(plan))
     if args.html:
         args.files[args.html] = page.render(plan)
     return (facts.summary(plan), None) if args.json else (None, terminal.summary(plan, args.all))

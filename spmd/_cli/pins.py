@@ -78,12 +78,12 @@ def read(args: argparse.Namespace, mesh: ProcessMesh) -> dict[str, Any] | None:
 
 def usual(graph: Graph) -> dict[str, tuple[str | None, ...]]:
     """The batch over dp and, as far as the weights' names are known, Megatron's layout over tp."""
-    first = next(iter(graph._sources["input"].items()), None)
     pins: dict[str, tuple[str | None, ...]] = {}
-    if first and first[1].spec.ndim:
-        pins[first[0]] = ("dp", *[None] * (first[1].spec.ndim - 1))
-    for name, value in graph._sources["parameter"].items():
+    for name in graph.inputs[:1]:
+        if rank := graph.spec(name).ndim:
+            pins[name] = ("dp", *[None] * (rank - 1))
+    for name in graph.parameters:
         for ending, dim in _ROW_PARALLEL.items():
-            if name.endswith(f".{ending}.weight") and value.spec.ndim == 2:
+            if name.endswith(f".{ending}.weight") and graph.spec(name).ndim == 2:
                 pins[name] = (None, "tp") if dim else ("tp", None)
     return pins

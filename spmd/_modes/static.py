@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from spmd._core import DistTensorSpec, ShardingError, Value
-from spmd._graph import Graph
+from spmd._graph import Graph, GraphBuilder
 from spmd._modes.module import Module, Parameter
 from spmd._modes.tensor import Tensor
 from spmd._runtime.arrays import NUMPY
@@ -50,8 +50,8 @@ def _calling_line() -> str | None:
 
 
 class Trace(Mode):
-    def __init__(self) -> None:
-        self.graph = Graph()
+    def __init__(self, name: str) -> None:
+        self.builder = GraphBuilder(name)
         self._scope = ""
         # By id. Each entry holds its object, so that the id is not reused.
         self._modules: dict[int, tuple[Module, str]] = {}
@@ -60,7 +60,7 @@ class Trace(Mode):
     def free_name(self, wanted: str) -> str:
         taken = {path for _, path in self._modules.values()}
         name, count = wanted, 0
-        while name in taken or self.graph._core.has(name):
+        while name in taken or name in self.builder:
             count += 1
             name = f"{wanted}_{count}"
         return name
@@ -70,9 +70,9 @@ class Trace(Mode):
             self._modules.setdefault(id(child), (child, name))
         for name, tensor in module.named_parameters(path).items():
             if id(tensor) in self._values:
-                self.graph._tie(name, self._values[id(tensor)][1])
+                self.builder.tie(name, self._values[id(tensor)][1])
             elif (spec := _type_of(tensor)) is not None:
-                self._values[id(tensor)] = tensor, self.graph._add_source(name, spec, "parameter")
+                self._values[id(tensor)] = tensor, self.builder.parameter(name, spec)
 
     def add_argument(self, path: str, leaf: Any) -> Any:
         if isinstance(leaf, Module):
@@ -80,7 +80,7 @@ class Trace(Mode):
         spec = _type_of(leaf)
         if spec is None:
             return leaf
-        return Tracer(self, self.graph._add_source(self.free_name(path), spec, "input"))
+        return Tracer(self, self.builder.input(self.free_name(path), spec))
 
     @contextlib.contextmanager
     def inside(self, module: Module) -> Iterator[None]:
@@ -104,18 +104,18 @@ class Trace(Mode):
             if spec is None:
                 return tensor
             if isinstance(tensor, Parameter):
-                value = self.graph._add_source(self.free_name("parameter"), spec, "parameter")
+                value = self.builder.parameter(self.free_name("parameter"), spec)
             else:
-                value = self.graph._add_constant(self._scoped("constant"), spec, tensor)
+                name = f"{self._scope}.constant" if self._scope else "constant"
+                value = self.builder.constant(name, spec, tensor)
             self._values[id(tensor)] = tensor, value
         return self._values[id(tensor)][1]
 
-    def _scoped(self, name: str) -> str:
-        return f"{self._scope}.{name}" if self._scope else name
-
     def _apply(self, op: str, call: Call) -> list[Any]:
-        name = self._scoped(op.removeprefix("aten."))
-        outputs = self.graph._add_node(name, op, call.mapped(self.value_of), line=_calling_line())
+        call = call.mapped(self.value_of)
+        outputs = self.builder.add_node(
+            op, call.args, call.kwargs, scope=self._scope, line=_calling_line(), kernel=call.kernel
+        )
         return [Tracer(self, value) for value in outputs]
 
 
@@ -128,8 +128,7 @@ def trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
     """
     if not callable(function):
         raise TypeError(f"trace takes a function first, got {type(function).__name__}.")
-    state = Trace()
-    state.graph._name = getattr(function, "__name__", type(function).__name__)
+    state = Trace(getattr(function, "__name__", type(function).__name__))
     layer = getattr(function, "__self__", function)
     if isinstance(layer, Module):
         state.add_module(layer, "")
@@ -151,5 +150,4 @@ def trace(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Graph:
             f"trace: the function must return tensors, alone or in dicts, lists and tuples; "
             f"got {type(result).__name__}."
         )
-    state.graph._add_outputs(tensors)
-    return state.graph
+    return state.builder.build(tensors)

@@ -40,8 +40,13 @@ class Alternative(NamedTuple):
     fits: bool
 
 
-def estimate(plan: _core.Plan, cluster: Cluster) -> Estimate:
-    compute, communication, memory, nodes = _core.estimate(plan, cluster._native())
+def schedule(plan: _core.Plan, cluster: Cluster) -> _core.Program:
+    """The plan's program, with as much overlap as the cluster's memory allows."""
+    return _core.schedule_within(plan, cluster._native(), cluster.memory)
+
+
+def estimate(program: _core.Program, cluster: Cluster) -> Estimate:
+    compute, communication, memory, nodes = _core.estimate(program, cluster._native())
     return Estimate(
         {"compute": compute, "communication": communication},
         dict(zip(_MEMORY_PARTS, map(round, memory), strict=True)),
@@ -50,5 +55,5 @@ def estimate(plan: _core.Plan, cluster: Cluster) -> Estimate:
 
 
 def measure(name: str, plan: _core.Plan, cluster: Cluster) -> Alternative:
-    costs = estimate(plan, cluster)
+    costs = estimate(schedule(plan, cluster), cluster)
     return Alternative(name, costs.time, costs.memory, costs.memory <= cluster.memory)

@@ -4,24 +4,22 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from spmd._core import ShardingError
+from spmd._graph import core_of
 from spmd._plan import costs, search
+from spmd._plan.contents import PlanContents
 from spmd._text.layers import fold_names
 from spmd._text.names import label
 from spmd._text.units import format_bytes, format_seconds
-
-if TYPE_CHECKING:
-    from spmd._plan.plan import Plan
 
 _MOST_TENSORS, _MOST_SEARCHES = 40, 3
 
 
 class _Explainer:
-    def __init__(self, plan: Plan) -> None:
-        self.plan, self.graph = plan, plan.graph._core
-        self.names, self.nodes = self.graph.value_names(), plan.graph._entries
+    def __init__(self, plan: PlanContents) -> None:
+        self.plan, self.graph = plan, core_of(plan.graph)
+        self.names, self.nodes = self.graph.value_names(), self.graph.nodes()
         self.adjacent: dict[int, list[int]] = defaultdict(list)  # Each value's maker and users.
         for node, entry in enumerate(self.nodes):
             for value in dict.fromkeys((*entry.inputs, *entry.outputs)):
@@ -29,8 +27,8 @@ class _Explainer:
         exact_last = sorted(plan.pins, key=self.graph.has)
         self.pin_of = {value: key for key in exact_last for value in self.graph.matches(key)}
         try:
-            seconds = list(map(format_seconds, plan._collective_seconds))
-            self.has_costs = plan.time >= 0
+            seconds = list(map(format_seconds, plan.collective_seconds))
+            self.has_costs = plan.estimate.time >= 0
         except ShardingError:  # A size is unknown.
             seconds, self.has_costs = ["time unknown"] * len(plan.collectives), False
         self.collectives = defaultdict(list)
@@ -38,7 +36,7 @@ class _Explainer:
             self.collectives[collective.node].append((collective, duration))
 
     def _axes(self, value: int) -> list[int]:
-        spec = self.plan._core.spec(value)
+        spec = self.plan.core.spec(value)
         return [axis for _, axis, _ in spec._cuts] + list(spec.partial)
 
     def _path_to_pin(self, start: int, axis: int) -> list[int]:
@@ -59,9 +57,9 @@ class _Explainer:
         pins = self.plan.pins
         if value in self.pin_of:
             yield f'It is pinned by "{self.pin_of[value]}" = {pins[self.pin_of[value]]}.'
-        elif self.plan._bound is not None:
+        elif self.plan.bound is not None:
             limit = format_bytes(self.plan.cluster.memory)
-            time = format_seconds(self.plan.time)
+            time = format_seconds(self.plan.estimate.time)
             yield f"The planner chose it for the least step time, {time}, within {limit}."
         elif not self._axes(value):
             yield "It is replicated: no pin's cut reaches it, or an op beside it needs it whole."
@@ -78,22 +76,22 @@ class _Explainer:
                 yield f'{name} comes from the pin "{key}" = {pins[key]}, by way of {way}.'
 
     def traffic(self, value: int) -> Iterator[str]:
-        for node in self.adjacent[value][:8]:
-            name, op, _, outputs, is_fallback = self.nodes[node]
-            line = self.plan.graph._lines[node]
-            note = ", which has no rule and runs replicated" * is_fallback
-            role = "Made" if value in outputs else "Used"
-            yield f"{role} by {name} ({op}{f', {line}' if line else ''}){note}"
-            for c, duration in self.collectives[name]:
+        for node in (self.nodes[index] for index in self.adjacent[value][:8]):
+            note = ", which has no rule and runs replicated" * node.is_fallback
+            role = "Made" if value in node.outputs else "Used"
+            yield f"{role} by {node.name} ({node.op}{node.line and f', {node.line}'}){note}"
+            for c, duration in self.collectives[node.name]:
                 size = "size unknown" if c.bytes is None else format_bytes(c.bytes)
                 yield f"  {label(c)}, {size}, {duration}: {c.reason}"
 
     def next_best(self, value: int, is_cancelled: search.IsCancelled) -> str:
         """Plans again with this layout ruled out, and the other tensors' pins kept."""
-        plan, own = self.plan, self.plan._core.spec(value)
-        pins = {self.names[i]: plan._core.spec(i).layout for i in self.pin_of if i != value}
+        plan, own = self.plan, self.plan.core.spec(value)
+        pins = {self.names[i]: plan.core.spec(i).layout for i in self.pin_of if i != value}
         try:
-            request = search.request(plan.graph, plan.mesh, plan.cluster, pins, plan.training)
+            request = search.request(
+                plan.graph, plan.mesh, plan.cluster, pins, plan.gradient_outputs
+            )
             request.rule_out(value, own.layout)
             other, _ = request.optimize(search.TIME_LIMIT, is_cancelled)
         except ShardingError:
@@ -103,24 +101,25 @@ class _Explainer:
             return (
                 f"Next best: no other layout fits; the least takes {format_bytes(result.memory)}."
             )
-        change = result.time - plan.time
-        share = f"{change / plan.time:+.2%}" if plan.time else "+0%"
+        change = result.time - plan.estimate.time
+        share = f"{change / plan.estimate.time:+.2%}" if plan.estimate.time else "+0%"
         return (
             f"Next best: {other.spec(value).layout}, with the rest planned around it, takes "
             f"{format_seconds(result.time)} a step ({share}) and {format_bytes(result.memory)}."
         )
 
 
-def explain(plan: Plan, key: str) -> str:
-    values = list(dict.fromkeys(plan.graph._core.matches(key)))
+def explain(plan: PlanContents, key: str) -> str:
+    graph = core_of(plan.graph)
+    values = list(dict.fromkeys(graph.matches(key)))
     explainer = _Explainer(plan)
     names = explainer.names
-    values.sort(key=lambda value: plan.graph._core.kind(value) == "result")
+    values.sort(key=lambda value: graph.value(value).kind == "result")
     # The first of each set of identical layers stands for them all.
     groups: dict[tuple[str, str], list[int]] = defaultdict(list)
     for value in values:
         pattern = ".".join(part for part in names[value].split(".") if not part.isdigit())
-        groups[pattern, str(plan._core.spec(value))].append(value)
+        groups[pattern, str(plan.core.spec(value))].append(value)
     shown = list(groups.values())[:_MOST_TENSORS]
     searched = [group[0] for group in shown[: _MOST_SEARCHES * explainer.has_costs]]
     next_best = dict(zip(searched, search.map_on_cores(explainer.next_best, searched), strict=True))
@@ -131,7 +130,7 @@ def explain(plan: Plan, key: str) -> str:
         if others:
             lines.insert(0, f"So are {fold_names(names[i] for i in others)}.")
         lines += [next_best[value]] if value in next_best else []
-        paragraphs.append("\n  ".join([f"{names[value]} is {plan._core.spec(value)}", *lines]))
+        paragraphs.append("\n  ".join([f"{names[value]} is {plan.core.spec(value)}", *lines]))
     if len(groups) > len(shown):
         paragraphs.append(f"{len(groups) - len(shown)} more tensors match; narrow the name.")
     if searched and len(shown) > len(searched):

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import numbers
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from spmd import _core
@@ -13,8 +14,9 @@ from spmd._core import ProcessMesh, ShardingError, make_mesh
 from spmd._graph import Graph
 from spmd._plan import costs, search
 from spmd._plan.cluster import Cluster, as_cluster
-from spmd._plan.plan import Plan
-from spmd._plan.propagate import checked_pins
+from spmd._plan.contents import PlanContents
+from spmd._plan.plan import Plan, contents_of
+from spmd._plan.propagate import as_text, checked_pins, checked_training
 from spmd._text.files import Pathlike
 from spmd._text.units import check_size, format_bytes
 
@@ -55,10 +57,9 @@ def _or_a_recipe(plan: Plan, seconds: float) -> Plan:
     """Where buffers leave a wide gap, a narrower search may do better."""
     if plan.pins or (plan.gap or 0) <= _core.FAIR_GAP or seconds <= 0:
         return plan
-    cores = search.recipe_plans(plan.graph, plan.mesh, plan.cluster, plan.training, seconds)
-    others = (
-        Plan(plan.graph, plan.mesh, core, plan.cluster, {}, plan._bound) for core in cores.values()
-    )
+    contents = contents_of(plan)
+    cores = search.recipe_plans(contents, seconds)
+    others = (Plan(replace(contents, core=core)) for core in cores.values())
     best = min([plan, *(other for other in others if other.fits)], key=lambda each: each.time)
     best.recipes = [costs.measure(name, core, plan.cluster) for name, core in cores.items()]
     return best
@@ -69,7 +70,7 @@ def optimize(
     mesh: ProcessMesh | int,
     cluster: Cluster | Pathlike = "h100",
     memory: float | str | None = None,
-    training: bool = True,
+    training: bool | Sequence[str] = True,
     pins: Mapping[str, Any] | None = None,
     *,
     time_limit: float = search.TIME_LIMIT,
@@ -78,12 +79,13 @@ def optimize(
 
     `memory` defaults to the cluster's. Given a number of devices for `mesh`, it chooses the mesh
     too, with the axes `dp` and `tp`, and ranks the candidates in `plan.meshes`. After `time_limit`
-    seconds it stops at the first plan that fits.
+    seconds it stops at the first plan that fits. `training` is as for `propagate`.
     """
     limited = as_cluster(cluster) if memory is None else as_cluster(cluster).replace(memory=memory)
     is_count = isinstance(mesh, numbers.Integral) and not isinstance(mesh, bool)
     meshes: list[Any] = _meshes(int(mesh), limited) if is_count else [mesh]  # type: ignore[arg-type]
     given = checked_pins("optimize", graph, meshes[0], pins)
+    outputs = checked_training("optimize", training)
     if not isinstance(time_limit, numbers.Real) or isinstance(time_limit, bool):
         raise TypeError(f"optimize: time_limit must be seconds, got {type(time_limit).__name__}.")
     if not time_limit >= 0:
@@ -92,11 +94,11 @@ def optimize(
 
     def attempt(candidate: ProcessMesh, is_cancelled: search.IsCancelled) -> Plan | ShardingError:
         try:
-            request = search.request(graph, candidate, limited, given, bool(training))
+            request = search.request(graph, candidate, limited, given, outputs)
             core, bound = request.optimize(max(0.0, deadline - time.monotonic()), is_cancelled)
         except ShardingError as error:  # A pin may suit only some of the meshes.
             return error
-        return Plan(graph, candidate, core, limited, given, bound)
+        return Plan(PlanContents(graph, candidate, core, limited, as_text(given, candidate), bound))
 
     results = search.map_on_cores(attempt, meshes)
     plans = [result for result in results if isinstance(result, Plan)]

@@ -5,12 +5,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from spmd import _core
-from spmd._core import Collective, DistTensorSpec, ProcessMesh, ShardingError, Value
-from spmd._graph import Graph
+from spmd._core import Collective, DistTensorSpec, ProcessMesh, Value
+from spmd._graph import Graph, core_of, value_named
 from spmd._plan import costs, explain, reader, search, writer
 from spmd._plan.cluster import Cluster
-from spmd._runtime import program
+from spmd._plan.contents import PlanContents
 from spmd._text import files
 
 
@@ -43,100 +42,96 @@ class Plan:
     `propagate`, `optimize` and `load_plan` make one.
     """
 
-    graph: Graph
-    mesh: ProcessMesh
-    cluster: Cluster
     meshes: list[costs.Alternative]  # The ranking, if `optimize` chose the mesh.
 
-    def __init__(
-        self,
-        graph: Graph,
-        mesh: ProcessMesh,
-        core: _core.Plan,
-        cluster: Cluster,
-        pins: Mapping[str, Any],
-        bound: float | None = None,
-    ) -> None:
-        self.graph, self.mesh, self.cluster = graph, mesh, cluster
+    def __init__(self, contents: PlanContents) -> None:
+        self._contents, self._graph = contents, core_of(contents.graph)
         self.meshes = []
-        self._core, self._bound = core, bound
-        self._pins = {key: str(mesh._layout(layout)) for key, layout in pins.items()}
+
+    @property
+    def graph(self) -> Graph:
+        return self._contents.graph
+
+    @property
+    def mesh(self) -> ProcessMesh:
+        return self._contents.mesh
+
+    @property
+    def cluster(self) -> Cluster:
+        return self._contents.cluster
 
     def __getitem__(self, name: str) -> DistTensorSpec:
         """The spec of an input, a parameter, a node's result or an output."""
         if not isinstance(name, str):
             raise TypeError(f"a plan is indexed by a tensor's name, got {type(name).__name__}.")
-        values = self.graph._core.get(name)
-        if len(values) > 1:
-            raise ShardingError(f'"{name}" has {len(values)} outputs; name one, as "{name}[0]".')
-        return self._core.spec(values[0])
+        return self._contents.core.spec(value_named(self.graph, name))
 
     def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and self.graph._core.has(name)
+        return isinstance(name, str) and self._graph.has(name)
 
     def __iter__(self) -> Iterator[str]:
         """The name of each tensor."""
-        return iter(self.graph._core.value_names())
+        return iter(self._graph.value_names())
 
     @property
     def inputs(self) -> Specs:
-        return self._specs(self.graph._sources["input"])
+        return self._specs(self._graph.inputs())
 
     @property
     def parameters(self) -> Specs:
-        return self._specs(self.graph._sources["parameter"])
+        return self._specs(self._graph.parameters())
 
     @property
     def outputs(self) -> Specs:
-        return self._specs(self.graph._outputs)
+        return self._specs(self._graph.outputs())
 
     @property
     def gradients(self) -> Specs:
         """In a plan for training, the specs of the inputs' and parameters' finished gradients."""
-        found = self._core.gradients()
-        sources = {**self.graph._sources["input"], **self.graph._sources["parameter"]}
-        return Specs({name: found[v.id][1] for name, v in sources.items() if v.id in found})
+        sources = self._graph.inputs() | self._graph.parameters()
+        specs = {name: self._contents.core.gradient_spec(v.id) for name, v in sources.items()}
+        return Specs({name: spec for name, spec in specs.items() if spec is not None})
 
-    @functools.cached_property
+    @property
     def collectives(self) -> list[Collective]:
         """In the order that they run."""
-        return self._core.collectives()
+        return self._contents.collectives
 
     @property
     def fallbacks(self) -> list[str]:
         """The names of the nodes that have no rule, and so run replicated."""
-        return [entry.name for entry in self.graph._entries if entry.is_fallback]
+        return [node.name for node in self._graph.nodes() if node.is_fallback]
 
     @property
     def pins(self) -> dict[str, str]:
-        return dict(self._pins)
+        return dict(self._contents.pins)
 
     @property
     def training(self) -> bool:
-        return self._core.loss is not None
+        return bool(self._contents.gradient_outputs)
 
     @property
     def recomputed(self) -> list[str]:
-        """The blocks whose activations are made again in backward."""
-        return program.training(self._core).recomputed
+        """The layers, and checkpoints of the model's own, whose activations are not kept."""
+        return list(self._contents.training.recomputed)
 
     @property
     def time(self) -> float:
         """Seconds for one step on `cluster`."""
-        return self._estimate.time
+        return self._contents.estimate.time
 
     @property
     def time_parts(self) -> dict[str, float]:
-        return dict(self._estimate.time_parts)
+        return dict(self._contents.estimate.time_parts)
 
     @property
     def memory(self) -> int:
         """The peak bytes on the fullest device."""
-        return self._estimate.memory
+        return self._contents.estimate.memory
 
     @property
     def memory_parts(self) -> dict[str, int]:
-        return dict(self._estimate.memory_parts)
+        return dict(self._contents.estimate.memory_parts)
 
     @property
     def fits(self) -> bool:
@@ -145,20 +140,21 @@ class Plan:
     @property
     def gap(self) -> float | None:
         """(time - bound) / bound, where no candidate beats the bound. None if propagated."""
-        if self._bound is None:
+        bound = self._contents.bound
+        if bound is None:
             return None
-        excess = max(0.0, self.time - self._bound)
-        return excess / self._bound if self._bound else excess and float("inf")
+        excess = max(0.0, self.time - bound)
+        return excess / bound if bound else excess and float("inf")
 
     @functools.cached_property
     def recipes(self) -> list[costs.Alternative]:
         """The usual ways to parallelise, on this mesh and at these costs, without the pins."""
-        plans = search.recipe_plans(self.graph, self.mesh, self.cluster, self.training)
+        plans = search.recipe_plans(self._contents)
         return [costs.measure(name, plan, self.cluster) for name, plan in plans.items()]
 
     def explain(self, name: str) -> str:
         """Why the tensors that a name or glob matches lie as they do, and the next best way."""
-        return explain.explain(self, name)
+        return explain.explain(self._contents, name)
 
     def save(self, path: files.Pathlike) -> None:
         """Writes the plan and its graph as JSON. A failure leaves an existing file as it was."""
@@ -182,36 +178,28 @@ class Plan:
         return _parse, ("a pickled plan", self._text), {"meshes": self.meshes}
 
     def __copy__(self) -> Plan:
-        return self._on(self.graph)
+        copy = Plan(self._contents)  # They never change.
+        copy.meshes = list(self.meshes)
+        return copy
 
     def __deepcopy__(self, memo: object) -> Plan:
-        return self._on(self.graph)  # A graph never changes.
+        return self.__copy__()
 
     @functools.cached_property
     def _text(self) -> str:
-        return writer.to_text(self)
-
-    @functools.cached_property
-    def _estimate(self) -> costs.Estimate:
-        return costs.estimate(self._core, self.cluster)
-
-    @functools.cached_property
-    def _collective_seconds(self) -> list[float]:
-        return _core.collective_seconds(self._core, self.cluster._native())
-
-    def _on(self, graph: Graph) -> Plan:
-        """The same choices, for an equal graph."""
-        core = self._core if graph is self.graph else self._core.on(graph._core)
-        plan = Plan(graph, self.mesh, core, self.cluster, self._pins, self._bound)
-        plan.meshes = list(self.meshes)
-        return plan
+        return writer.to_text(self._contents)
 
     def _specs(self, values: Mapping[str, Value]) -> Specs:
-        return Specs({name: self._core.spec(value.id) for name, value in values.items()})
+        return Specs({name: self._contents.core.spec(value.id) for name, value in values.items()})
+
+
+def contents_of(plan: Plan) -> PlanContents:
+    return plan._contents
 
 
 def _parse(path: files.Pathlike, text: str) -> Plan:
-    return Plan(*reader.from_text(path, text))
+    """Pickles refer to this function by name."""
+    return Plan(reader.from_text(path, text))
 
 
 def load_plan(path: files.Pathlike) -> Plan:

@@ -1,12 +1,13 @@
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from spmd import _core
 from spmd._core import ProcessMesh, ShardingError
-from spmd._graph import Graph
+from spmd._graph import Graph, core_of, front_end_of
 from spmd._plan.cluster import Cluster, as_cluster
+from spmd._plan.contents import PlanContents
 from spmd._plan.plan import Plan
 from spmd._text.files import Pathlike
 
@@ -38,25 +39,40 @@ def checked_pins(
         raise TypeError(
             f'{caller}: pins must be a dict such as {{"x": "[dp, _]"}}, got {type(pins).__name__}.'
         )
-    return {**graph._layer_pins, **(pins or {})}
+    return {**front_end_of(graph).layer_pins, **(pins or {})}
+
+
+def checked_training(caller: str, training: bool | Sequence[str]) -> bool | list[str]:
+    if isinstance(training, str):
+        raise TypeError(
+            f'{caller}: training must be True, False or a list of outputs, such as ["{training}"].'
+        )
+    return list(training) if isinstance(training, list | tuple | set) else bool(training)
+
+
+def as_text(pins: Mapping[str, Any], mesh: ProcessMesh) -> dict[str, str]:
+    return {key: str(mesh._layout(layout)) for key, layout in pins.items()}
 
 
 def propagate(
     graph: Graph,
     mesh: ProcessMesh,
     pins: Mapping[str, Any] | None = None,
-    training: bool = False,
+    training: bool | Sequence[str] = False,
     *,
     cluster: Cluster | Pathlike = "h100",
 ) -> Plan:
     """Lays out every tensor of `graph`, starting from the layouts in `pins`.
 
     A key names an input, a parameter, a node or an output: exactly, or as a glob whose `*` crosses
-    dots. With `pins=None`, a built-in model uses its own. `training` adds the backward pass,
-    which starts from the output named `loss`, or the only output. `cluster` only prices the plan.
+    dots. With `pins=None`, a built-in model uses its own. `cluster` only prices the plan.
+
+    `training=True` adds the backward pass. It starts from the output named `loss` or, if there is
+    none, from all that are differentiable. A list in its place names the outputs to start from.
     """
     given = checked_pins("propagate", graph, mesh, pins)
     if pins is None:
-        given = fit_pins(graph._default_pins, mesh) | given
-    core = _core.propagate(graph._core, mesh, list(given.items()), bool(training))
-    return Plan(graph, mesh, core, as_cluster(cluster), given)
+        given = fit_pins(front_end_of(graph).default_pins, mesh) | given
+    outputs = checked_training("propagate", training)
+    core = _core.propagate(core_of(graph), mesh, list(given.items()), outputs)
+    return Plan(PlanContents(graph, mesh, core, as_cluster(cluster), as_text(given, mesh)))

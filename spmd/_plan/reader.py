@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
 from spmd import _core
 from spmd._core import ProcessMesh, ShardingError, UnknownOpError, Value, make_mesh
-from spmd._graph import Graph
+from spmd._graph import Graph, GraphBuilder, core_of, front_end_of
 from spmd._plan.cluster import Cluster
-from spmd._plan.writer import FORMAT, VERSION
-from spmd._runtime.call import Call
-from spmd._runtime.program import Training
+from spmd._plan.contents import PlanContents, Training
+from spmd._plan.writer import FORMAT, VERSION, usual_scope
 from spmd._text import files
 from spmd._text.names import unknown
 
 MOST_MIB = 256
 _REQUIRED = object()
 _HEADER = (
-    "format version model mesh ranks cluster training bound pins recomputed example outputs graph"
+    "format version model mesh ranks cluster training gradient_outputs bound pins recomputed "
+    "example outputs updates retired graph"
 )
-_SOURCE = "input parameter constant spec keys trains kept meets"
-_NODE = "node specs takes makes pending meets op fallback arguments line"
+_SOURCE = "input parameter constant spec keys dims buffer trains kept meets"
+_NODE = "node specs takes makes pending meets op fallback arguments scope checkpoint line"
 
 
 def _field(entry: Mapping[str, Any], key: str, kind: Any, default: Any = _REQUIRED) -> Any:
@@ -51,19 +52,22 @@ def _check_keys(entry: Any, known: str) -> None:
         raise unknown("field", key, known.split())
 
 
-def _no_kernel(*_: Any, **__: Any) -> NoReturn:
-    raise ShardingError("a plan file holds no kernels.")
+class _GraphReader:
+    """Builds the graph from a file's entries, and collects the plan's choices beside it."""
 
-
-class _Builder:
-    def __init__(self, mesh: ProcessMesh) -> None:
-        self.graph, self.mesh = Graph(), mesh
+    def __init__(self, name: str, mesh: ProcessMesh) -> None:
+        self._builder, self._mesh = GraphBuilder(name), mesh
+        self._values: dict[str, Value] = {}
+        self._checkpoint: str | None = None  # That of the last node, ...
+        self._region = contextlib.ExitStack()  # ... whose region is still open.
         self.layouts: list[Any] = []
         self.operands: list[Any] = []
         self.training = Training([], [], {}, {})
 
-    def value(self, name: str) -> Value:
-        return self.graph._core.value(self.graph._core.get(name)[0])
+    def _value(self, name: Any) -> Value:
+        if _checked("tensor", name, str) not in self._values:
+            raise ShardingError(f'the graph has no tensor "{name}" at that point.')
+        return self._values[name]
 
     def _argument(self, value: Any, is_item: bool = False) -> Any:
         if isinstance(value, list) and not is_item:
@@ -72,7 +76,7 @@ class _Builder:
             return value
         _check_keys(value, "tensor float complex")
         if "tensor" in value:
-            return self.value(value["tensor"])
+            return self._value(value["tensor"])
         return (
             float(_field(value, "float", str))
             if "float" in value
@@ -85,53 +89,79 @@ class _Builder:
         (self._add_node if is_node else self._add_source)(entry)
 
     def _add_source(self, entry: dict[str, Any]) -> None:
-        graph = self.graph
+        builder = self._builder
         kind = next((k for k in ("input", "constant") if k in entry), "parameter")
-        name, spec = _field(entry, kind, str), self.mesh.spec(_field(entry, "spec", str))
+        name, spec = _field(entry, kind, str), self._mesh.spec(_field(entry, "spec", str))
         trains = _field(entry, "trains", bool, False)
-        value = graph._core.add_source(name, spec, kind, trains)
-        keys = [] if kind == "constant" else _field(entry, "keys", list, [name])
-        for position, key in enumerate(keys):
-            graph._sources[kind][_checked("keys", key, str)] = value
-            if position:
-                graph._core.add_alias(key, value)
-        if trains:
-            graph._trainable.add(value.id)
+        key, *tied = (_checked("keys", k, str) for k in _field(entry, "keys", list, []) or [name])
+        if kind == "constant":
+            value = builder.constant(name, spec)
+        elif kind == "input":
+            value = builder.input(
+                key, spec, dims=_field(entry, "dims", list, None), requires_grad=trains
+            )
+        else:
+            add = builder.buffer if _field(entry, "buffer", bool, False) else builder.parameter
+            value = add(key, spec, requires_grad=trains)
+        for other in tied:
+            builder.tie(other, value)
+        self._values |= dict.fromkeys((*tied, name, value.name), value)
         if _field(entry, "kept", bool, False):
-            self.training.kept.append(value.id)
-        if meeting := _field(entry, "meets", str, None):
-            self.training.meetings[value.id] = meeting
+            self.training.kept_gathered.append(value.id)
+        if layout := _field(entry, "meets", str, None):
+            self.training.accumulation_layouts[value.id] = layout
         self.layouts.append(spec.layout)
 
+    def _enter_checkpoint(self, checkpoint: str | None) -> None:
+        if checkpoint != self._checkpoint:
+            self._region.close()
+            if checkpoint is not None:
+                self._region.enter_context(self._builder.recompute())
+        self._checkpoint = checkpoint
+
     def _add_node(self, entry: dict[str, Any]) -> None:
-        name, line = _field(entry, "node", str), _field(entry, "line", str, None)
-        specs = [self.mesh.spec(text) for text in _field(entry, "specs", list)]
+        self._enter_checkpoint(_field(entry, "checkpoint", str, None))
+        name = _field(entry, "node", str)
+        scope = _field(entry, "scope", str, usual_scope(name))
+        label = {"name": name, "scope": scope, "line": _field(entry, "line", str, None)}
+        specs = [self._mesh.spec(text) for text in _field(entry, "specs", list)]
         arguments = {k: self._argument(v) for k, v in _field(entry, "arguments", dict).items()}
         if "fallback" in entry:
             tensors = _field(arguments, "inputs", list, [])
             if not all(isinstance(tensor, Value) for tensor in tensors):
                 raise ShardingError("the inputs of a fallback must be tensors.")
-            call = Call(_no_kernel, [tensors], {})
-            outputs = self.graph._add_fallback(
-                name, _field(entry, "fallback", str), call, specs, line
-            )
+            op = _field(entry, "fallback", str)
+            outputs = self._builder.add_fallback(op, tensors, specs, **label)
         else:
-            outputs = self.graph._add_node(
-                name, _field(entry, "op", str), Call(_no_kernel, (), arguments), specs, line
-            )
+            op = _field(entry, "op", str)
+            outputs = self._builder.add_node(op, (), arguments, results=specs, **label)
+        self._values |= {value.name: value for value in outputs}
+
         layouts = [spec.layout for spec in specs]
         if "pending" in entry:
-            self.training.pending[len(self.operands)] = _field(entry, "pending", list)
-        meetings = zip(outputs, _field(entry, "meets", list, []), strict=False)
-        self.training.meetings.update((v.id, text) for v, text in meetings if text is not None)
+            self.training.deferred_axes[len(self.operands)] = _field(entry, "pending", list)
+        for value, layout in zip(outputs, _field(entry, "meets", list, []), strict=False):
+            if layout is not None:
+                self.training.accumulation_layouts[value.id] = layout
         self.layouts += layouts
         self.operands.append((_field(entry, "takes", list), _field(entry, "makes", list, layouts)))
+
+    def finish(self, header: dict[str, Any]) -> Graph:
+        self._enter_checkpoint(None)
+        for name, stand_in in _pairs(header, "retired").items():
+            self._builder.retire(name, None if stand_in is None else self._value(stand_in))
+        for source, value in _pairs(header, "updates").items():
+            self._builder.update(self._value(source), self._value(value))
+        outputs = _pairs(header, "outputs").items()
+        return self._builder.build({name: self._value(tensor) for name, tensor in outputs})
 
 
 def _upgraded(data: dict[str, Any]) -> dict[str, Any]:
     """The same plan in the current format."""
     if data["version"] == 1:  # It has these as objects, whose order not all JSON tools keep.
         data |= {key: [*map(list, _field(data, key, dict).items())] for key in ("mesh", "outputs")}
+    if data["version"] < 3:
+        data = {"updates": [], "retired": []} | data
     return data
 
 
@@ -144,40 +174,40 @@ def _pairs(data: dict[str, Any], key: str) -> dict[str, Any]:
     return pairs
 
 
-def _build(data: dict[str, Any]) -> tuple[Any, ...]:
+def _build(data: dict[str, Any]) -> PlanContents:
     _check_keys(data, _HEADER)
     mesh = make_mesh(**_pairs(data, "mesh"))
     if ranks := _field(data, "ranks", list, None):
         mesh = ProcessMesh(np.reshape(ranks, mesh.shape).tolist(), mesh.dim_names)
-    builder = _Builder(mesh)
+    entries = _GraphReader(_field(data, "model", str), mesh)
     for number, entry in enumerate(_field(data, "graph", list), 1):
         try:
-            builder.add(entry)
+            entries.add(entry)
         except UnknownOpError as error:
             raise ShardingError(f"{error} If it is a custom op, register its rule first.") from None
         except (ValueError, TypeError) as error:
             raise ShardingError(f"entry {number} of the graph: {error}") from None
 
-    graph = builder.graph
-    graph._name, graph._example = _field(data, "model", str), data.get("example")
-    for name, tensor in _pairs(data, "outputs").items():
-        value = builder.value(tensor)
-        graph._outputs[graph._core.add_output(name, value)] = value
-    builder.training.recomputed.extend(_field(data, "recomputed", list))
-    training = builder.training if _field(data, "training", bool) else None
-    core = _core.restore(graph._core, mesh, builder.layouts, builder.operands, training)
+    graph = entries.finish(data)
+    front_end_of(graph).example = data.get("example")
+    entries.training.recomputed.extend(_field(data, "recomputed", list))
+    outputs = _field(data, "training", bool) and (
+        _field(data, "gradient_outputs", list, []) or True
+    )
+    core = _core.restore(
+        core_of(graph), mesh, entries.layouts, entries.operands, outputs, entries.training
+    )
     bound = _field(data, "bound", float | int, None)
     if bound is not None and not 0 <= bound < math.inf:
         raise ShardingError(f'"bound" cannot be {bound}.')
-    pins = {key: mesh._layout(layout) for key, layout in _field(data, "pins", dict).items()}
+    pins = {key: str(mesh._layout(layout)) for key, layout in _field(data, "pins", dict).items()}
     for key in pins:
-        graph._core.matches(key)
+        core_of(graph).matches(key)
     cluster = Cluster._from_fields(_field(data, "cluster", dict))
-    return graph, mesh, core, cluster, pins, None if bound is None else float(bound)
+    return PlanContents(graph, mesh, core, cluster, pins, None if bound is None else float(bound))
 
 
-def from_text(path: files.Pathlike, text: str) -> tuple[Any, ...]:
-    """The arguments of a `Plan`."""
+def from_text(path: files.Pathlike, text: str) -> PlanContents:
     data = files.parse_json(path, text)
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise ShardingError(

@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 from spmd import _core
 from spmd._core import ProcessMesh
-from spmd._graph import Graph
+from spmd._graph import Graph, core_of
 from spmd._plan.cluster import Cluster
+from spmd._plan.contents import PlanContents
 
 TIME_LIMIT = 60.0
 IsCancelled = Callable[[], bool] | None
@@ -23,12 +24,11 @@ def request(
     mesh: ProcessMesh,
     cluster: Cluster,
     pins: Mapping[str, Any],
-    training: bool,
+    training: bool | list[str],
     recipe: tuple[Sequence[str], bool] | None = None,
 ) -> _core.Request:
-    return _core.Request(
-        graph._core, mesh, list(pins.items()), cluster._native(), cluster.memory, training, recipe
-    )
+    core, items = core_of(graph), list(pins.items())
+    return _core.Request(core, mesh, items, cluster._native(), cluster.memory, training, recipe)
 
 
 def map_on_cores(
@@ -47,10 +47,9 @@ def map_on_cores(
             cancelled.set()
 
 
-def recipe_plans(
-    graph: Graph, mesh: ProcessMesh, cluster: Cluster, training: bool, seconds: float = TIME_LIMIT
-) -> dict[str, _core.Plan]:
+def recipe_plans(plan: PlanContents, seconds: float = TIME_LIMIT) -> dict[str, _core.Plan]:
     """Each recipe at its best: the planner settles what it leaves open, such as recomputation."""
+    mesh = plan.mesh
     axes = [name for name, size in zip(mesh.dim_names, mesh.shape, strict=True) if size > 1]
     tensor = [name for name in axes if name.lower() in _TENSOR_AXES] or axes[-1:]
     data = [name for name in axes if name not in tensor]
@@ -61,7 +60,7 @@ def recipe_plans(
         known["FSDP + tensor parallel"] = data, True
 
     def attempt(name: str, is_cancelled: IsCancelled) -> _core.Plan:
-        narrowed = request(graph, mesh, cluster, {}, training, known[name])
+        narrowed = request(plan.graph, mesh, plan.cluster, {}, plan.gradient_outputs, known[name])
         return narrowed.optimize(seconds, is_cancelled)[0]
 
     return dict(zip(known, map_on_cores(attempt, list(known)), strict=True))

@@ -7,10 +7,9 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from spmd._core import Collective, ProcessMesh
+from spmd._graph import core_of, front_end_of
 from spmd._plan.costs import Alternative
-from spmd._plan.plan import Plan
-from spmd._runtime import program
-from spmd._text.layers import layer_of
+from spmd._plan.plan import Plan, contents_of
 from spmd._text.names import label
 
 
@@ -31,15 +30,18 @@ class Priced(NamedTuple):
 
 
 def collectives(plan: Plan) -> list[Priced]:
-    names = (entry.name for entry in plan.graph._entries)
-    lines = dict(zip(names, plan.graph._lines, strict=True))
-    pairs = zip(plan.collectives, plan._collective_seconds, strict=True)
+    lines = {node.name: node.line for node in plan.graph.nodes}
+    pairs = zip(plan.collectives, contents_of(plan).collective_seconds, strict=True)
     return [Priced(c, c.bytes or 0, seconds, lines[c.node or ""]) for c, seconds in pairs]
+
+
+def model(plan: Plan) -> str:
+    return front_end_of(plan.graph).name
 
 
 def summary(plan: Plan) -> dict[str, Any]:
     return {
-        "model": plan.graph._name,
+        "model": model(plan),
         "mesh": mesh(plan.mesh),
         "cluster": plan.cluster.name,
         "training": plan.training,
@@ -72,37 +74,39 @@ def recipes(plan: Plan) -> list[Alternative]:
 
 def title(plan: Plan) -> str:
     mode = "training" if plan.training else "inference"
-    return f"{plan.graph._name}, {mode} on {plan.mesh.size} x {plan.cluster.name}, mesh {plan.mesh}"
+    return f"{model(plan)}, {mode} on {plan.mesh.size} x {plan.cluster.name}, mesh {plan.mesh}"
 
 
 def uses(plan: Plan) -> dict[str, tuple[str, str]]:
     """For each parameter: the layout that its first user takes it in, and that of the result."""
-    names = plan.graph._core.value_names()
+    graph = core_of(plan.graph)
+    names = {value.id: value.name for value in graph.parameters().values()}
     found: dict[str, tuple[str, str]] = {}
-    for entry, op in zip(plan.graph._entries, program.ops(plan._core), strict=True):
-        for value, spec, is_unread in zip(entry.inputs, op.inputs, op._unread, strict=True):
-            if plan.graph._core.kind(value) == "parameter" and not is_unread:
+    for node, op in zip(graph.nodes(), contents_of(plan).ops, strict=True):
+        for value, spec, is_unread in zip(node.inputs, op.inputs, op._unread, strict=True):
+            if value in names and not is_unread:
                 found.setdefault(names[value], (str(spec.layout), str(op.outputs[0].layout)))
     return found
 
 
 def by_layer(plan: Plan) -> dict[str, list[float]]:
     """Compute and communication seconds, and bytes of model state and of saved activations."""
+    layers = core_of(plan.graph).layers()
+    # All calls of one layer, such as "layers.3" and "layers.3#1", count together.
+    layer_of = {i: name.partition("#")[0] for name, nodes in layers.items() for i in range(*nodes)}
     totals: dict[str, list[float]] = defaultdict(lambda: [0.0] * 4)
-    outside = "before the layers" if any(layer_of(n.name) for n in plan.graph.nodes) else "all ops"
-    for node, costs in zip(plan.graph.nodes, plan._estimate.nodes, strict=True):
-        layer = layer_of(node.name)
-        outside = "after the layers" if layer else outside
-        totals[layer or outside] = [
-            a + b for a, b in zip(totals[layer or outside], costs, strict=True)
-        ]
+    outside = "before the layers" if layers else "all ops"
+    for node, costs in enumerate(contents_of(plan).estimate.nodes):
+        outside = "after the layers" if node in layer_of else outside
+        row = layer_of.get(node, outside)
+        totals[row] = [a + b for a, b in zip(totals[row], costs, strict=True)]
     return totals
 
 
 def by_kind(plan: Plan) -> dict[str, list[float]]:
     """Compute seconds by op, and communication seconds by collective, the largest first."""
     totals: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
-    for node, costs in zip(plan.graph.nodes, plan._estimate.nodes, strict=True):
+    for node, costs in zip(plan.graph.nodes, contents_of(plan).estimate.nodes, strict=True):
         totals[node.op.removeprefix("aten.")][0] += costs.compute
     for c in collectives(plan):
         totals[label(c.collective, with_phase=False)][1] += c.seconds
@@ -117,14 +121,15 @@ def difference(a: Plan, b: Plan) -> dict[str, Any]:
     """What differs, as pairs. A tensor that one plan lacks has None there."""
 
     def settings(plan: Plan) -> dict[str, Any]:
-        named = {"model": plan.graph._name, "mesh": str(plan.mesh), "training": plan.training}
+        named = {"model": model(plan), "mesh": str(plan.mesh), "training": plan.training}
         cluster = {f"cluster {key}": value for key, value in vars(plan.cluster).items()}
         return named | cluster | {f"pin {key}": layout for key, layout in plan.pins.items()}
 
     def tensors(plan: Plan) -> dict[str, str]:
-        kept = set(program.training(plan._core).kept)
+        contents = contents_of(plan)
+        kept = set(contents.training.kept_gathered)
         return {
-            name: f"{plan._core.spec(i)}{', kept gathered' * (i in kept)}"
+            name: f"{contents.core.spec(i)}{', kept gathered' * (i in kept)}"
             for i, name in enumerate(plan)
         }
 

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from html import escape
 from importlib import resources
 
-from spmd._plan.plan import Plan
+from spmd._graph import core_of
+from spmd._plan.plan import Plan, contents_of
 from spmd._report import facts
 from spmd._text.layers import fold, fold_names
 from spmd._text.names import label
@@ -117,14 +118,10 @@ def render(plan: Plan) -> str:
             f"Fallbacks: these nodes have no rule, so every device runs them whole: {names}"
         )
 
-    graph = plan.graph
-    makers = {
-        name: (node.op, line or "")
-        for node, line in zip(graph.nodes, graph._lines, strict=True)
-        for name in node.outputs
-    }
+    graph, core = core_of(plan.graph), contents_of(plan).core
+    makers = {value: (node.op, node.line) for node in graph.nodes() for value in node.outputs}
     tensors = (
-        (name, str(plan._core.spec(i)), *makers.get(name, (graph._core.kind(i), "")))
+        (name, str(core.spec(i)), *makers.get(i, (graph.value(i).kind, "")))
         for i, name in enumerate(plan)
     )
     collectives = (

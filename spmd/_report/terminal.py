@@ -146,7 +146,8 @@ def summary(plan: Plan, shows_all: bool) -> RenderableType:
     ]
     if plan.training and plan.gap is not None:
         rows.append(["Recomputes", _blocks(plan.recomputed)])
-    ops = Counter(entry.op for entry in plan.graph._entries if entry.is_fallback)
+    fallbacks = set(plan.fallbacks)
+    ops = Counter(node.op for node in plan.graph.nodes if node.name in fallbacks)
     if not ops:
         rows.append(["Fallbacks", "none"])
     parts: list[RenderableType] = [line(facts.title(plan), "bold"), table([], rows)]

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from spmd import _core
-from spmd._core import Inference, ShardingError
-from spmd._runtime import program
+from spmd._core import DistTensorSpec, Inference, ShardingError
 from spmd._runtime.arrays import Array, Arrays, Shards
 from spmd._runtime.call import AllReducing, Call, Local, as_list
 from spmd._runtime.kernels.registry import kernel_of
-from spmd._runtime.shards import all_reduce, reshard
+from spmd._runtime.shards import all_reduce, run_step
 
 _SEED_STRIDE = 0x9E3779B1  # Keeps the seeds of one op's shards far from those of the next op's.
 
@@ -115,24 +114,40 @@ def run_op(
     return [{rank: outputs[rank][i] for rank in parts} for i in range(len(op.outputs))]
 
 
-def run_plan(
-    xp: Arrays,
-    plan: _core.Plan,
-    calls: Sequence[Call],
-    sources: Mapping[int, Shards],
-    wanted: Collection[int],
-) -> dict[int, Shards]:
-    """The shards of the `wanted` values, from those of the graph's sources. Both go by id."""
-    steps = program.forward(plan)
-    last_read = {slot: index for index, step in enumerate(steps) for slot in step.reads}
-    slots = dict(sources)
-    for index, step in enumerate(steps):
-        if isinstance(step, program.Move):
-            slots[step.target] = reshard(xp, slots[step.source], step.before, step.after)
-        else:
-            results = run_op(xp, step.op, calls[step.node], [slots[slot] for slot in step.reads])
-            slots.update(zip(step.writes, results, strict=True))
-        for slot in step.reads:
-            if last_read[slot] == index and slot not in wanted:
-                slots.pop(slot, None)
-    return {value: slots[value] for value in wanted}
+def run_program(
+    xp: Arrays, program: _core.Program, calls: Sequence[Call], sources: Mapping[int, Shards]
+) -> list[tuple[Shards, DistTensorSpec]]:
+    """Runs the forward pass on the shards of the graph's sources, which go by value id.
+
+    Gives the graph's outputs, and then the new values of the sources that it updates.
+    """
+    slots, ops = dict(sources), program.plan.ops()
+    in_flight: dict[int, list[Shards]] = {}
+    returned = []
+
+    def resharded(instruction: _core.Instruction) -> list[Shards]:
+        kind, axes = instruction.step, program.axes(instruction)
+        return [
+            run_step(xp, kind, axes, program.spec(source), program.spec(target), slots[source])
+            for source, target in zip(instruction.reads, instruction.writes, strict=True)
+        ]
+
+    for instruction in program.forward():
+        results = []
+        match instruction.opcode:
+            case "compute":
+                node, inputs = instruction.node, [slots[slot] for slot in instruction.reads]
+                results = run_op(xp, ops[node], calls[node], inputs)
+            case "reshard":
+                results = resharded(instruction)
+            case "start":
+                in_flight[instruction.collective] = resharded(instruction)
+            case "wait":
+                results = in_flight.pop(instruction.collective)
+            case "return":
+                returned = [(slots[slot], program.spec(slot)) for slot in instruction.reads]
+            case "free":
+                for slot in instruction.reads:
+                    del slots[slot]
+        slots.update(zip(instruction.writes, results, strict=False))
+    return returned

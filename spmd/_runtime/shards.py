@@ -91,7 +91,7 @@ def _assemble(xp: Arrays, target: Extent, dtype: str, pieces: list[tuple[Extent,
     return result
 
 
-def _run_step(
+def run_step(
     xp: Arrays,
     kind: str,
     axes: Sequence[str],
@@ -122,7 +122,7 @@ def _run_step(
 
 def reshard(xp: Arrays, shards: Shards, src: DistTensorSpec, dst: DistTensorSpec) -> Shards:
     for step in _core.steps(src, dst):
-        shards = _run_step(xp, *step, shards)
+        shards = run_step(xp, *step, shards)
     return shards
 
 

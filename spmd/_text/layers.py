@@ -11,12 +11,6 @@ _Row = TypeVar("_Row", bound=Hashable)
 _NUMBER = re.compile(r"(?:(?<=\.)|^)[0-9]+(?=\.|$)")
 
 
-def layer_of(name: str) -> str | None:
-    """Gives "model.layers.3" for any name under it."""
-    match = _NUMBER.search(name)
-    return name[: match.end()] if match else None
-
-
 def fold(rows: Iterable[tuple[str, _Row]]) -> list[tuple[str, _Row, int]]:
     """Joins equal rows whose names differ only in the layer's number, as in "layers.0-31.weight".
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from spmd._core import DistTensorSpec, ShardingError
-from spmd._graph import Graph
+from spmd._graph import Graph, core_of, front_end_of
 from spmd._modes.static import trace
 from spmd._text.names import unknown
 from spmd._text.units import check_size
@@ -44,7 +44,7 @@ def _traced(model: Any, name: str, batch: int, seq: int, longest: int = 1 << 24)
     check_size(f"{name}: seq", seq, longest)
     ids = DistTensorSpec([batch, seq], dtype="i64")
     graph = trace(model, ids, ids)
-    graph._name = name
+    front_end_of(graph).name = name
     return graph
 
 
@@ -67,10 +67,10 @@ def load(name: str, batch: int = 8, seq: int | None = None) -> Graph:
             config.positions if seq is None else seq,
             config.positions,
         )
-        graph._default_pins = dict(_gpt2.MEGATRON_PINS)
+        front_end_of(graph).default_pins = dict(_gpt2.MEGATRON_PINS)
         return graph
     graph = hybrid(*_catalog.HYBRIDS[known], batch=batch, seq=8192 if seq is None else seq)
-    graph._name = known
+    front_end_of(graph).name = known
     return graph
 
 
@@ -96,12 +96,13 @@ def hybrid(
     check_size("the number of layers", len(layers), MOST_LAYERS)
     model = Hybrid(layers, base)
     graph = _traced(model, "hybrid", batch, seq)
-    graph._default_pins = model.megatron_pins()
+    core, front_end = core_of(graph), front_end_of(graph)
+    front_end.default_pins = model.megatron_pins()
     # Exact names, so that they beat the globs that cover all layers.
-    tensors = graph._core.value_names()
+    tensors = core.value_names()
     for path, layer in model.mixers():
         for key, layout in layer.pins.items():
-            for value in graph._core.matches(f"{path}.{key}"):
-                if graph._layer_pins.setdefault(tensors[value], layout) != layout:
+            for value in core.matches(f"{path}.{key}"):
+                if front_end.layer_pins.setdefault(tensors[value], layout) != layout:
                     raise ShardingError(f'the pins of {path} disagree on "{tensors[value]}".')
     return graph

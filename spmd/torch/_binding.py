@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from spmd._core import ShardingError
-from spmd._graph import Graph
-from spmd._plan.plan import Plan
+from spmd._graph import Graph, core_of, front_end_of
+from spmd._plan.contents import PlanContents
 from spmd.torch import _example
 from spmd.torch._agreement import Channel, Claim
 from spmd.torch._capture.build import build_graph
@@ -20,19 +20,20 @@ from spmd.torch._module import map_tensors, match_tensors, state_of
 from spmd.torch._transfer import attrs_of, transfer
 
 
-def _example_arguments(plan: Plan, device: torch.device) -> Any:
-    if plan.graph._origin is not None:
-        return map_tensors(lambda tensor: _example.like(tensor, device), plan.graph._origin.example)
-    if plan.graph._example is None:
+def _example_arguments(plan: PlanContents, device: torch.device) -> Any:
+    front_end = front_end_of(plan.graph)
+    if front_end.origin is not None:
+        return map_tensors(lambda tensor: _example.like(tensor, device), front_end.origin.example)
+    if front_end.example is None:
         raise ShardingError(
             "the plan does not say how to call the module: it is for a built-in or traced graph, "
             "or was stored with arguments that JSON cannot hold. "
             "Plan a graph from spmd.torch.capture."
         )
-    return _example.decode(plan.graph._example, device)
+    return _example.decode(front_end.example, device)
 
 
-def _check_mesh(plan: Plan, device_mesh: Any) -> None:
+def _check_mesh(plan: PlanContents, device_mesh: Any) -> None:
     """A mesh that numbers its ranks 0, 1, 2, ... suits any processes, such as a slice of a job."""
     mesh, names = plan.mesh, device_mesh.mesh_dim_names
     ranks = device_mesh.mesh.flatten().tolist()
@@ -46,29 +47,34 @@ def _check_mesh(plan: Plan, device_mesh: Any) -> None:
 
 
 def check_runnable(graph: Graph, trains: bool) -> None:
-    refuse(graph._origin.faults, trains)
-    if any(constant.is_meta for constant in graph._constants.values()):
+    refuse(front_end_of(graph).origin.faults, trains)
+    if any(constant.is_meta for constant in front_end_of(graph).constants.values()):
         raise ShardingError(
             "the module holds a tensor on the meta device that is neither a parameter nor a buffer."
         )
 
 
-def _check(module: torch.nn.Module, plan: Plan, device_mesh: Any) -> Plan:
+def _check(module: torch.nn.Module, plan: PlanContents, device_mesh: Any) -> PlanContents:
     _check_mesh(plan, device_mesh)
-    state, origin = state_of(module), plan.graph._origin
+    state, origin = state_of(module), front_end_of(plan.graph).origin
     device = next((t.device for t in state.values()), torch.device("cpu"))
     is_same = origin is not None and origin.describes(module)
     arguments = None if is_same else _example_arguments(plan, device)
-    match_tensors("the module", "parameter", plan.graph._sources["parameter"], state)
+    match_tensors("the module", "parameter", core_of(plan.graph).parameters(), state)
     graph = plan.graph if arguments is None else build_graph(module, *arguments)
-    refuse(hook_faults(module), plan.training)
-    check_runnable(graph, plan.training)
-    return plan if graph is plan.graph else transfer(plan, graph, plan.training)
+    trains = bool(plan.gradient_outputs)
+    refuse(hook_faults(module), trains)
+    check_runnable(graph, trains)
+    return transfer(plan, graph, trains)
 
 
-def _fingerprint(plan: Plan) -> int:
-    attrs = [attrs_of(plan.graph, node) for node in range(len(plan.graph.nodes))]
-    summary = repr([[(name, plan[name]) for name in plan], plan.collectives, attrs])
+def _fingerprint(plan: PlanContents) -> int:
+    graph = core_of(plan.graph)
+    attrs = [attrs_of(graph, node) for node in range(len(graph.nodes()))]
+    specs = [(name, plan.core.spec(value)) for value, name in enumerate(graph.value_names())]
+    # The cluster's memory decides how early collectives start, and so their order.
+    program = [(i.opcode, i.reads) for i in (*plan.program.forward(), *plan.program.backward())]
+    summary = repr([specs, plan.collectives, attrs, program])
     return int.from_bytes(hashlib.sha256(summary.encode()).digest()[:8], "big")
 
 
@@ -76,7 +82,9 @@ def _first_problem(problems: Mapping[int, str | None]) -> str | None:
     return next((f"on rank {rank}, {text}" for rank, text in problems.items() if text), None)
 
 
-def bind(module: torch.nn.Module, plan: Plan, device_mesh: Any, channel: Channel) -> Plan:
+def bind(
+    module: torch.nn.Module, plan: PlanContents, device_mesh: Any, channel: Channel
+) -> PlanContents:
     """The plan on this module's own graph. If one rank refuses it, all do."""
     problem = None
     try:

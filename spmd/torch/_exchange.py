@@ -12,10 +12,22 @@ from spmd import _core
 from spmd._core import DistTensorSpec
 from spmd._runtime.shards import Extent
 from spmd._runtime.torch_arrays import TorchArrays
-from spmd.torch._groups import Groups
+from spmd.torch._groups import Groups, Wait
+
+_LOCAL_STEPS = ("slice", "to_partial")
 
 
-class Step:
+def _are_stacked(parts: Sequence[Extent], whole: Extent) -> bool:
+    """Whether `parts` are equal, and make up `whole` if they are joined along dim 0 in order."""
+    if not whole.runs or len(whole.runs[0]) != 1:
+        return False
+    [(first, length)], other_dims = whole.runs[0], whole.runs[1:]
+    rows, rest = divmod(length, len(parts))
+    expected = [(((first + index * rows, rows),), *other_dims) for index in range(len(parts))]
+    return rest == 0 and [part.runs for part in parts] == expected
+
+
+class Exchange:
     """One step of a reshard. Uneven shards are padded where a collective needs equal ones."""
 
     def __init__(
@@ -26,106 +38,137 @@ class Step:
         before: DistTensorSpec,
         after: DistTensorSpec,
     ) -> None:
-        self.kind, self.rank, self.dtype = kind, groups.rank, after._long_dtype
+        self.kind, self._dtype = kind, after._long_dtype
         self.op = next(iter((after if kind == "to_partial" else before).partial.values()), "sum")
-        if kind in ("slice", "to_partial"):
-            self.peers = groups.mesh._group(self.rank, axes)
+        if kind in _LOCAL_STEPS:
+            peers = groups.mesh._group(groups.rank, axes)
         else:
             self.group = groups.along(axes)
-            self.peers = self.group.peers
-        self._held = held = [Extent(before, peer) for peer in self.peers]
-        self._wanted = wanted = [Extent(after, peer) for peer in self.peers]
-        self.own = own = self.peers.index(self.rank)
+            peers = self.group.peers
+        self._held = held = [Extent(before, peer) for peer in peers]
+        self._wanted = wanted = [Extent(after, peer) for peer in peers]
+        self._own = own = peers.index(groups.rank)
         self.shape = wanted[own].shape
         # For each peer: where the part for it lies here, and where the part from it goes.
-        self.sent = [(held[own].overlap(b)[0], held[own].overlap_shape(b)) for b in wanted]
-        self.received = [(b.overlap(wanted[own])[1], b.overlap_shape(wanted[own])) for b in held]
-        self.width = max(math.prod(b.shape) for b in (held if kind == "all_gather" else wanted))
+        self._sent = [(held[own].overlap(e)[0], held[own].overlap_shape(e)) for e in wanted]
+        self._received = [(e.overlap(wanted[own])[1], e.overlap_shape(wanted[own])) for e in held]
 
-        self.is_first_holder = [block.runs for block in held].index(held[own].runs) == own
+        parts, whole = (held, wanted[own]) if kind == "all_gather" else (wanted, held[own])
+        self.width = max(math.prod(part.shape) for part in parts)  # Of a peer's padded part.
+        self._is_stacked = _are_stacked(parts, whole)
+        self._is_first_holder = [extent.runs for extent in held].index(held[own].runs) == own
         if kind == "permute":  # The n-th holder of a shard serves the n-th rank that wants it.
             takers = defaultdict(list)
-            for peer, block in enumerate(wanted):
-                takers[block.runs].append(peer)
-            self._targets = [takers[block.runs].pop(0) for block in held]
+            for peer, extent in enumerate(wanted):
+                takers[extent.runs].append(peer)
+            self._targets = [takers[extent.runs].pop(0) for extent in held]
             self.group.meet(groups.device)
 
-    def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        if self.kind in ("all_gather", "all_reduce", "reduce_scatter"):
-            return together([self], [x])[0]
-        result: torch.Tensor = getattr(self, f"_{self.kind}")(x)
-        return result
-
-    def _slice(self, x: torch.Tensor) -> torch.Tensor:
-        return x[self.sent[self.own][0]]
+    def run(self, x: torch.Tensor) -> torch.Tensor:
+        if self.kind == "slice":
+            return x[self._sent[self._own][0]]
+        if self.kind == "to_partial":
+            return self._to_partial(x)
+        return start([self], [x])()[0]
 
     def _to_partial(self, x: torch.Tensor) -> torch.Tensor:
-        if self.is_first_holder and list(x.shape) == self.shape:
+        if self._is_first_holder and list(x.shape) == self.shape:
             return x
-        padded = TorchArrays().identity(self.op, self.shape, self.dtype)
-        if self.is_first_holder:
-            padded[self.received[self.own][0]] = x
+        padded = TorchArrays().identity(self.op, self.shape, self._dtype)
+        if self._is_first_holder:
+            padded[self._received[self._own][0]] = x
         return padded
 
-    def _widened(self, x: torch.Tensor) -> torch.Tensor:
+    def padded(self, x: torch.Tensor) -> torch.Tensor:
         flat = x.reshape(-1)
-        return (
-            flat
-            if len(flat) == self.width
-            else torch.cat([flat, flat.new_zeros(self.width - len(flat))])
-        )
+        missing = self.width - flat.numel()
+        return torch.cat([flat, flat.new_zeros(missing)]) if missing else flat
 
-    def _place(self, pieces: Sequence[torch.Tensor]) -> torch.Tensor:
-        result = pieces[0].new_empty(self.shape)
-        for piece, (where, shape) in zip(pieces, self.received, strict=True):
-            result[where] = piece[: math.prod(shape)].view(shape)
+    def scatter(self, x: torch.Tensor, rows: torch.Tensor) -> None:
+        """Fills a row of `rows` with each peer's part of `x`."""
+        if self._is_stacked:
+            rows.copy_(x.reshape(rows.shape))
+            return
+        for row, (where, shape) in zip(rows, self._sent, strict=True):
+            row[: math.prod(shape)].view(shape).copy_(x[where])
+            row[math.prod(shape) :].zero_()
+
+    def assemble(self, rows: torch.Tensor | Sequence[torch.Tensor]) -> torch.Tensor:
+        """This rank's new shard, from a flat row of each peer's."""
+        if self._is_stacked and isinstance(rows, torch.Tensor):
+            return rows.contiguous().view(self.shape)
+        result = rows[0].new_empty(self.shape)
+        for row, (where, shape) in zip(rows, self._received, strict=True):
+            result[where] = row[: math.prod(shape)].view(shape)
         return result
 
-    def _all_to_all(self, x: torch.Tensor) -> torch.Tensor:
-        pieces = [x[where].reshape(-1) for where, _ in self.sent]
-        return self._place(self.group.all_to_all(pieces, self._length))
+    def start_all_to_all(self, x: torch.Tensor) -> Wait[torch.Tensor]:
+        pieces = [x[where].reshape(-1) for where, _ in self._sent]
+        wait = self.group.start_all_to_all(pieces, self._length)
+        return lambda: self.assemble(wait())
 
     def _length(self, source: int, target: int) -> int:
-        if target == self.own:
-            return math.prod(self.received[source][1])
+        if target == self._own:
+            return math.prod(self._received[source][1])
         return math.prod(self._held[source].overlap_shape(self._wanted[target]))
 
-    def _permute(self, x: torch.Tensor) -> torch.Tensor:
-        lengths = [math.prod(block.shape) for block in self._held]
-        flat = x.contiguous().view(-1)
-        return self.group.permute(flat, self._targets, lengths).view(self.shape)
+    def start_permute(self, x: torch.Tensor) -> Wait[torch.Tensor]:
+        lengths = [math.prod(extent.shape) for extent in self._held]
+        wait = self.group.start_permute(x.contiguous().view(-1), self._targets, lengths)
+        return lambda: wait().view(self.shape)
 
 
-def _reduce(steps: Sequence[Step], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    first, pairs = steps[0], list(zip(steps, tensors, strict=True))
+def _start_gather(
+    exchanges: Sequence[Exchange], tensors: Sequence[torch.Tensor]
+) -> Wait[list[torch.Tensor]]:
+    group, widths = exchanges[0].group, [exchange.width for exchange in exchanges]
+    wait = group.start_all_gather(torch.cat([*map(Exchange.padded, exchanges, tensors)]))
+
+    def finish() -> list[torch.Tensor]:
+        columns = wait().view(len(group.peers), sum(widths)).split(widths, 1)
+        return list(map(Exchange.assemble, exchanges, columns))
+
+    return finish
+
+
+def _start_reduction(
+    exchanges: Sequence[Exchange], tensors: Sequence[torch.Tensor]
+) -> Wait[list[torch.Tensor]]:
+    first, widths = exchanges[0], [exchange.width for exchange in exchanges]
     if first.kind == "all_reduce":
-        result = first.group.all_reduce(torch.cat([x.reshape(-1) for x in tensors]), first.op)
+        wait = first.group.start_all_reduce(torch.cat([x.reshape(-1) for x in tensors]), first.op)
     else:
-        peers = range(len(first.peers))
-        packed = torch.cat([s._widened(x[s.sent[peer][0]]) for peer in peers for s, x in pairs])
-        result = first.group.reduce_scatter(packed, first.op)
-    pieces = zip(steps, result.split([step.width for step in steps]), strict=True)
-    return [piece[: math.prod(step.shape)].view(step.shape) for step, piece in pieces]
+        packed = tensors[0].new_empty(len(first.group.peers), sum(widths))
+        for exchange, x, rows in zip(exchanges, tensors, packed.split(widths, 1), strict=True):
+            exchange.scatter(x, rows)
+        wait = first.group.start_reduce_scatter(packed.view(-1), first.op)
+
+    def finish() -> list[torch.Tensor]:
+        pieces = zip(exchanges, wait().split(widths), strict=True)
+        return [piece[: math.prod(each.shape)].view(each.shape) for each, piece in pieces]
+
+    return finish
 
 
-def _gather(steps: Sequence[Step], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    first = steps[0]
-    packed = torch.cat([step._widened(x) for step, x in zip(steps, tensors, strict=True)])
-    result = first.group.all_gather(packed)
-    columns = result.view(len(first.peers), len(packed)).split([s.width for s in steps], 1)
-    return [step._place(column.unbind()) for step, column in zip(steps, columns, strict=True)]
+def start(
+    exchanges: Sequence[Exchange], tensors: Sequence[torch.Tensor]
+) -> Wait[list[torch.Tensor]]:
+    """Starts one collective. Gathers and reductions of one group and dtype may be several."""
+    kind = exchanges[0].kind
+    if kind == "all_gather":
+        return _start_gather(exchanges, tensors)
+    if kind in ("all_reduce", "reduce_scatter"):
+        return _start_reduction(exchanges, tensors)
+    [exchange], [x] = exchanges, tensors
+    wait = exchange.start_permute(x) if kind == "permute" else exchange.start_all_to_all(x)
+    return lambda: [wait()]
 
 
-def together(steps: Sequence[Step], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Runs all-gathers, all-reduces or reduce-scatters of one group and dtype as one collective."""
-    return (_gather if steps[0].kind == "all_gather" else _reduce)(steps, tensors)
+def route(groups: Groups, src: DistTensorSpec, dst: DistTensorSpec) -> list[Exchange]:
+    return [Exchange(groups, *step) for step in _core.steps(src, dst)]
 
 
-def route(groups: Groups, src: DistTensorSpec, dst: DistTensorSpec) -> list[Step]:
-    return [Step(groups, *step) for step in _core.steps(src, dst)]
-
-
-def follow(steps: Sequence[Step], x: torch.Tensor) -> torch.Tensor:
-    for step in steps:
-        x = step(x)
+def follow(exchanges: Sequence[Exchange], x: torch.Tensor) -> torch.Tensor:
+    for exchange in exchanges:
+        x = exchange.run(x)
     return x

@@ -3,26 +3,19 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.graph import get_gradient_edge
 
+from spmd._core import Instruction
 from spmd._runtime.execute import drawing, lower
-from spmd.torch._dropping import Dropping
-from spmd.torch._exchange import follow, together
-from spmd.torch._groups import Group
-from spmd.torch._program import (
-    CONNECTED,
-    NO_GRADIENT,
-    HandWrittenBackward,
-    Move,
-    Pass,
-    Program,
-    Run,
-    Segment,
-)
+from spmd.torch._exchange import start
+from spmd.torch._groups import Group, Wait
+from spmd.torch._rank_program import LocalBackward, LocalOp, RankProgram
+from spmd.torch._regathering import SavedView, SavingViews
+from spmd.torch._segments import INSIDE, NO_GRADIENT, Member, Segment
 
 Slots = dict[int, torch.Tensor]
 
@@ -43,7 +36,7 @@ class _Statistic(torch.autograd.Function):  # type: ignore[misc]
         return ctx.group.all_reduce(terms, "sum"), None, None
 
 
-class _Entry(torch.autograd.Function):  # type: ignore[misc]
+class _Start(torch.autograd.Function):  # type: ignore[misc]
     """Where a segment's graph starts. Unlike a leaf, it does not keep the tensor alive."""
 
     @staticmethod
@@ -55,9 +48,9 @@ class _CustomBackward(torch.autograd.Function):  # type: ignore[misc]
     """A `custom_backward` node, on its values, inputs and saved tensors."""
 
     @staticmethod
-    def forward(ctx: Any, backward: HandWrittenBackward, seed: int | None, *operands: Any) -> Any:
+    def forward(ctx: Any, backward: LocalBackward, seed: int | None, *operands: Any) -> Any:
         ctx.hand_written, ctx.seed = backward, seed
-        ctx.save_for_backward(*operands[backward.value_count + len(backward.results) :])
+        ctx.save_for_backward(*operands[backward.value_count + backward.input_count :])
         return tuple(value.detach() for value in operands[: backward.value_count])
 
     @staticmethod
@@ -65,21 +58,21 @@ class _CustomBackward(torch.autograd.Function):  # type: ignore[misc]
         backward, saved = ctx.hand_written, ctx.saved_tensors
         sources = dict(zip(backward.sources, (*gradients, *saved), strict=True))
         execution = Execution(backward.program, sources | backward.constants, ctx.seed, False)
-        found = execution.forward(backward.results)
+        found = execution.forward()
         return None, None, *[None] * len(gradients), *found, *[None] * len(saved)
 
 
-def _call(run: Run, inputs: Sequence[torch.Tensor], seed: int | None) -> list[torch.Tensor]:
-    if run.hand_written:
-        return list(_CustomBackward.apply(run.hand_written, seed, *inputs))
-    local = run.local
+def _call(op: LocalOp, inputs: Sequence[torch.Tensor], seed: int | None) -> list[torch.Tensor]:
+    if op.hand_written:
+        return list(_CustomBackward.apply(op.hand_written, seed, *inputs))
+    local = op.local
     local.inputs = inputs
-    program, received = lower(local), None
+    kernel, received = lower(local), None
     try:
         with drawing(local, seed):
-            for op, group in run.statistics:
-                received = _Statistic.apply(program.send(received), op, group)
-            program.send(received)
+            for reduction, group in op.statistics:
+                received = _Statistic.apply(kernel.send(received), reduction, group)
+            kernel.send(received)
     except StopIteration as end:
         return list(end.value)
     finally:
@@ -87,119 +80,163 @@ def _call(run: Run, inputs: Sequence[torch.Tensor], seed: int | None) -> list[to
     raise RuntimeError(f"{local.op._name} issues more all-reduces than its rule declares")
 
 
+class _Entry(NamedTuple):
+    """A tensor that enters a segment, and the slot to which its gradient is added."""
+
+    slot: int
+    edge: Any
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+class _Recording:
+    """What running a segment's nodes leaves for its backward."""
+
+    def __init__(self) -> None:
+        self.entries: list[_Entry] = []
+        self.exits: list[tuple[int, Any]] = []  # Results: each one's gradient slot, and its edge.
+        self.views: list[SavedView] = []
+
+
 class Execution:
     """One call of the module: its forward pass, and what that leaves for its backward pass."""
 
-    def __init__(self, program: Program, sources: Slots, seed: int | None, trains: bool) -> None:
+    def __init__(
+        self, program: RankProgram, sources: Slots, seed: int | None, trains: bool
+    ) -> None:
         """All ranks give the same seed, if the program is random."""
-        self._program, self._sources, self._trains = program, sources, trains
+        self._program, self._slots, self._trains = program, dict(sources), trains
         self._generator = None if seed is None else torch.Generator().manual_seed(seed)
+        self._node_seeds: dict[int, int] = {}  # So that a recomputation draws the same again.
         self._anchor = torch.empty(0, requires_grad=True)
-        self._seeds: dict[Run, int] = {}
-        self._checkpoints: Slots = {}
-        self._dropping = Dropping(program.dropped)
-        self._entries: dict[Segment, list[tuple[Any, ...]]] = defaultdict(list)
-        self._exits: dict[Segment, list[tuple[int, Any]]] = defaultdict(list)
+        self._recordings: dict[Segment, _Recording] = defaultdict(_Recording)
+        # By collective: the slots that it will fill, and the way to wait for it.
+        self._in_flight: dict[int, tuple[list[int], Wait[list[torch.Tensor]]]] = {}
+        self._is_reached: Sequence[bool] = ()  # By slot: whether a gradient comes to it.
+        self._returned: list[torch.Tensor] = []
 
-    def forward(self, wanted: Sequence[int]) -> list[torch.Tensor]:
-        slots = dict(self._sources)
-        self._run_pass(self._program.forward, slots, is_replay=False)
-        return [slots[value].detach() for value in wanted]
+    def forward(self) -> list[torch.Tensor]:
+        """The graph's outputs, and then the new values of the sources that it updates."""
+        self._run(self._program.forward)
+        returned, self._returned = self._returned, []
+        return returned
 
-    def _run_pass(self, instructions: Pass, slots: Slots, is_replay: bool) -> None:
-        is_first = self._trains and not is_replay
-        drops = is_first and bool(self._program.dropped)
-        checkpoints = self._program.checkpoints if is_first else ()
+    def backward(self, gradients: Mapping[int, torch.Tensor]) -> Slots:
+        """The local gradients of the sources, from those of some outputs. Both go by value id."""
+        program, slots = self._program, self._slots
+        self._is_reached = program.core.reached_from(list(gradients))
+        slots.update((program.seeds[output], given) for output, given in gradients.items())
+        absorbed = program.segments.absorbed
+        self._run([instruction for instruction in program.backward if instruction not in absorbed])
+        return {value: slots[slot] for value, slot in program.gradients.items() if slot in slots}
+
+    def _run(self, instructions: Sequence[Instruction]) -> None:
         with torch.set_grad_enabled(self._trains):
-            for step, frees in zip(instructions.instructions, instructions.frees, strict=True):
-                if isinstance(step, Move):
-                    results = _move(step, [slots[slot].detach() for slot in step.reads])
-                else:
-                    results = self._run(step, slots, self._trains and step.is_replayed == is_replay)
-                slots.update(zip(step.writes, results, strict=True))
-                del results
-                if drops:
-                    self._dropping.track(step.reads, step.writes, slots)
-                for slot in (*step.reads, *step.writes) if checkpoints else ():
-                    if slot in checkpoints:
-                        self._checkpoints[slot] = slots[slot].detach()
-                for slot in frees:
-                    del slots[slot]
-                    if drops:
-                        self._dropping.release(slot)
+            for instruction in instructions:
+                _HANDLERS[instruction.opcode](self, instruction)
 
-    def _run(self, run: Run, slots: Slots, records: bool) -> list[torch.Tensor]:
-        if run.is_random and run not in self._seeds:
-            self._seeds[run] = int(
-                torch.randint(2**31, (), generator=self._generator, device="cpu")
-            )
-        if run.segment is None or not records:
-            return _call(run, [slots[slot].detach() for slot in run.reads], self._seeds.get(run))
-        inputs = []
-        for index, (slot, gradient) in enumerate(zip(run.reads, run.input_gradients, strict=True)):
-            x = slots[slot] if gradient == CONNECTED else slots[slot].detach()
-            if gradient >= 0:
-                if run.hand_written and index in run.hand_written.input_shapes:
-                    x = x.new_zeros(()).expand(run.hand_written.input_shapes[index])
-                x = _Entry.apply(self._anchor, x)
-                self._entries[run.segment].append(
-                    (gradient, get_gradient_edge(x), x.shape, x.dtype)
-                )
+    def _compute(self, instruction: Instruction) -> None:
+        node, slots = instruction.node, self._slots
+        op = self._program.ops[node]
+        if op.is_random and node not in self._node_seeds:
+            drawn = torch.randint(2**31, (), generator=self._generator, device="cpu")
+            self._node_seeds[node] = int(drawn)
+        if self._trains and instruction.is_recorded:
+            results = self._record(instruction, op, self._program.segments.members[node])
+        else:
+            inputs = [slots[slot].detach() for slot in instruction.reads]
+            results = _call(op, inputs, self._node_seeds.get(node))
+        slots.update(zip(instruction.writes, results, strict=True))
+
+    def _record(self, compute: Instruction, op: LocalOp, member: Member) -> list[torch.Tensor]:
+        """Runs a node as a part of its segment's autograd graph."""
+        slots, recording = self._slots, self._recordings[member.segment]
+        inputs: list[torch.Tensor] = []
+        for slot, gradient in zip(compute.reads, member.input_gradients, strict=True):
+            x = slots[slot] if gradient == INSIDE else slots[slot].detach()
+            if gradient not in (INSIDE, NO_GRADIENT):
+                if op.hand_written and len(inputs) in op.hand_written.input_shapes:
+                    x = x.new_zeros(()).expand(op.hand_written.input_shapes[len(inputs)])
+                x = _Start.apply(self._anchor, x)
+                recording.entries.append(_Entry(gradient, get_gradient_edge(x), x.shape, x.dtype))
             inputs.append(x)
-        results = _call(run, inputs, self._seeds.get(run))
-        for result, gradient in zip(results, run.output_gradients, strict=True):
-            if gradient not in (CONNECTED, NO_GRADIENT):
-                self._exits[run.segment].append(
-                    (gradient, get_gradient_edge(result) if result.requires_grad else None)
-                )
+
+        seed = self._node_seeds.get(compute.node)
+        if regathered := compute.regathered:
+            with SavingViews({slot: slots[slot] for slot in regathered}, recording.views):
+                results = _call(op, inputs, seed)
+        else:
+            results = _call(op, inputs, seed)
+        for result, gradient in zip(results, member.output_gradients, strict=True):
+            if gradient != INSIDE and result.requires_grad:
+                recording.exits.append((gradient, get_gradient_edge(result)))
         return results
 
-    def backward(self, seed: torch.Tensor) -> Slots:
-        """The local gradient of each source that has one, from the loss's."""
-        program, slots, kept = self._program, {0: seed}, self._checkpoints
-        for step in program.backward:
-            if isinstance(step, Segment):
-                self._differentiate(step, slots)
-            elif isinstance(step, Pass):
-                last = program.checkpoints
-                inputs = {s: kept.pop(s) if last[s] is step else kept[s] for s in step.inputs}
-                self._run_pass(step, inputs, is_replay=True)
-                del inputs
-            elif step.is_gather:
-                self._regather(step)
-            else:
-                _add(slots, step.writes, _move(step, [slots.pop(slot) for slot in step.reads]))
-        return {value: slots[slot] for value, slot in program.gradients.items()}
+    def _backward(self, instruction: Instruction) -> None:
+        """Differentiates the whole segment that starts here."""
+        slots, segment = self._slots, self._program.segments.members[instruction.node].segment
+        recording = self._recordings.pop(segment)
+        exits = [(edge, slots[slot]) for slot, edge in recording.exits if slot in slots]
+        entries = [entry for entry in recording.entries if self._is_reached[entry.slot]]
+        while recording.views:  # Autograd is left as the only holder, so it frees each after use.
+            recording.views[-1].restore(slots[recording.views[-1].slot])
+            recording.views.pop()
+        for slot in segment.frees:
+            slots.pop(slot, None)
 
-    def _regather(self, move: Move) -> None:
-        gathered = _move(move, [self._sources[slot] for slot in move.reads])
-        for slot, values in zip(move.writes, gathered, strict=True):
-            self._dropping.refill(slot, values)
-
-    def _differentiate(self, segment: Segment, slots: Slots) -> None:
-        exits = [(edge, slots.pop(slot)) for slot, edge in self._exits.pop(segment)]
-        exits = [(edge, gradient) for edge, gradient in exits if edge is not None]
-        entries = self._entries.pop(segment)
         terms: Sequence[Any] = [None] * len(entries)
-        if exits:
+        if exits and entries:
             edges, gradients = zip(*exits, strict=True)
-            terms = torch.autograd.grad(
-                edges, [e[1] for e in entries], gradients, allow_unused=True
-            )
-        terms = [
-            torch.zeros(shape, dtype=dtype) if term is None else term.to_dense()
-            for (_, _, shape, dtype), term in zip(entries, terms, strict=True)
-        ]
-        _add(slots, [entry[0] for entry in entries], terms)
+            inputs = [entry.edge for entry in entries]
+            terms = torch.autograd.grad(edges, inputs, gradients, allow_unused=True)
+        for entry, term in zip(entries, terms, strict=True):
+            # Autograd may find no gradient on this rank alone, which must still join the others.
+            term = torch.zeros(entry.shape, dtype=entry.dtype) if term is None else term.to_dense()
+            self._add(entry.slot, term)
+
+    def _reshard(self, instruction: Instruction) -> None:
+        [source], [target] = instruction.reads, instruction.writes
+        if source in self._slots:  # As in `_start`.
+            [exchange] = self._program.exchanges[instruction]
+            self._write(target, exchange.run(self._slots[source].detach()))
+
+    def _start(self, instruction: Instruction) -> None:
+        # The gradients that none of the given ones reaches are absent, on all ranks alike.
+        slots, exchanges = self._slots, self._program.exchanges[instruction]
+        members = zip(exchanges, instruction.reads, instruction.writes, strict=True)
+        present = [(e, slots[read].detach(), write) for e, read, write in members if read in slots]
+        if present:
+            exchanges, tensors, targets = map(list, zip(*present, strict=True))
+            self._in_flight[instruction.collective] = targets, start(exchanges, tensors)
+
+    def _wait(self, instruction: Instruction) -> None:
+        targets, wait = self._in_flight.pop(instruction.collective, ([], list))
+        for slot, result in zip(targets, wait(), strict=True):
+            self._write(slot, result)
+
+    def _return(self, instruction: Instruction) -> None:
+        self._returned = [self._slots[slot].detach() for slot in instruction.reads]
+
+    def _free(self, instruction: Instruction) -> None:
+        for slot in instruction.reads:
+            self._slots.pop(slot, None)
+
+    def _write(self, slot: int, tensor: torch.Tensor) -> None:
+        if slot in self._program.gradient_slots:
+            self._add(slot, tensor)
+        else:
+            self._slots[slot] = tensor
+
+    def _add(self, slot: int, term: torch.Tensor) -> None:
+        self._slots[slot] = self._slots[slot] + term if slot in self._slots else term
 
 
-def _add(slots: Slots, targets: Sequence[int], terms: Sequence[torch.Tensor]) -> None:
-    for slot, term in zip(targets, terms, strict=True):
-        slots[slot] = slots[slot] + term if slot in slots else term
-
-
-def _move(move: Move, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    if move.bucket is None:
-        return [follow(move.routes[0], tensors[0])]
-    ready = [follow(steps[:-1], x) for steps, x in zip(move.routes, tensors, strict=True)]
-    return together([steps[-1] for steps in move.routes], ready)
+_HANDLERS = {
+    "compute": Execution._compute,
+    "backward": Execution._backward,
+    "reshard": Execution._reshard,
+    "start": Execution._start,
+    "wait": Execution._wait,
+    "return": Execution._return,
+    "free": Execution._free,
+}

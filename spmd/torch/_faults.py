@@ -38,6 +38,11 @@ def refuse(faults: Iterable[Fault], trains: bool) -> None:
         raise ShardingError("the plan would not do what PyTorch does.\n  " + "\n  ".join(found))
 
 
+def refusal(cause: str, remedy: str, line: str | None = None) -> ShardingError:
+    """The error for one fault, by default at the line of model code that is running."""
+    return ShardingError(str(Fault(line or calling_line(), cause, remedy)))
+
+
 def is_installed(path: str) -> bool:
     return "site-packages" in path or "dist-packages" in path
 

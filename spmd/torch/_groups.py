@@ -2,20 +2,25 @@
 
 Every process of a job must take part in making a process group. So a mesh that is only a slice of
 the job makes none: its collectives over several axes go along one axis at a time, through the
-groups that its DeviceMesh already has.
+groups that its DeviceMesh already has. Only the last of those hops runs in the background.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
 from spmd._core import ProcessMesh
+
+_Result = TypeVar("_Result")
+Wait = Callable[[], _Result]  # Waits for a collective that has been started, and gives its result.
+# The pieces of an all-to-all, by the positions in the mesh of their source and their target.
+_Pieces = dict[tuple[tuple[int, ...], tuple[int, ...]], torch.Tensor]
 
 _OPS = {
     "sum": dist.ReduceOp.SUM,
@@ -30,6 +35,15 @@ def _current(*names: str) -> Any:
     return next(getattr(dist, name) for name in names if hasattr(dist, name))
 
 
+def _once_done(works: Sequence[Any], result: Wait[_Result]) -> Wait[_Result]:
+    def wait() -> _Result:
+        for work in works:
+            work.wait()
+        return result()
+
+    return wait
+
+
 class _Hop:
     """One process group. Its members go by their order in the mesh, which may not be its own."""
 
@@ -38,30 +52,37 @@ class _Hop:
         self._order = [self.members.index(rank) for rank in dist.get_process_group_ranks(group)]
         self._is_in_order = self._order == sorted(self._order)
 
-    def all_gather(self, flat: torch.Tensor) -> torch.Tensor:
-        result = flat.new_empty(self.size * len(flat))
-        _current("all_gather_single", "all_gather_into_tensor")(result, flat, self.group)
-        if self._is_in_order:
-            return result
-        return result.view(self.size, len(flat))[np.argsort(self._order).tolist()].reshape(-1)
+    def start_all_reduce(self, tensor: torch.Tensor, op: str) -> Wait[torch.Tensor]:
+        work = dist.all_reduce(tensor, _OPS[op], self.group, async_op=True)
+        return _once_done([work], lambda: tensor)
 
-    def reduce_scatter(self, flat: torch.Tensor, op: str) -> torch.Tensor:
+    def start_all_gather(self, flat: torch.Tensor) -> Wait[torch.Tensor]:
+        result = flat.new_empty(self.size * len(flat))
+        all_gather = _current("all_gather_single", "all_gather_into_tensor")
+        work = all_gather(result, flat, self.group, async_op=True)
+        if self._is_in_order:
+            return _once_done([work], lambda: result)
+        rows, order = result.view(self.size, len(flat)), np.argsort(self._order).tolist()
+        return _once_done([work], lambda: rows[order].reshape(-1))
+
+    def start_reduce_scatter(self, flat: torch.Tensor, op: str) -> Wait[torch.Tensor]:
         result = flat.new_empty(len(flat) // self.size)
         if not self._is_in_order:
             flat = flat.view(self.size, len(result))[self._order].reshape(-1)
-        _current("reduce_scatter_single", "reduce_scatter_tensor")(
-            result, flat, _OPS[op], self.group
-        )
-        return result
+        reduce_scatter = _current("reduce_scatter_single", "reduce_scatter_tensor")
+        work = reduce_scatter(result, flat, _OPS[op], self.group, async_op=True)
+        return _once_done([work], lambda: result)
 
-    def all_to_all(
+    def start_all_to_all(
         self, pieces: Sequence[torch.Tensor], lengths: Sequence[int]
-    ) -> list[torch.Tensor]:
+    ) -> Wait[list[torch.Tensor]]:
         sent, expected = [pieces[i] for i in self._order], [lengths[i] for i in self._order]
         arrived = sent[0].new_empty(sum(expected))
-        dist.all_to_all_single(arrived, torch.cat(sent), expected, list(map(len, sent)), self.group)
+        work = dist.all_to_all_single(
+            arrived, torch.cat(sent), expected, list(map(len, sent)), self.group, async_op=True
+        )
         received = dict(zip(self._order, arrived.split(expected), strict=True))
-        return [received[i] for i in range(self.size)]
+        return _once_done([work], lambda: [received[i] for i in range(self.size)])
 
 
 class Group:
@@ -78,44 +99,62 @@ class Group:
             dist.all_reduce(tensor, _OPS[op], hop.group)
         return tensor
 
+    def start_all_reduce(self, tensor: torch.Tensor, op: str) -> Wait[torch.Tensor]:
+        """In place."""
+        for hop in self._hops[:-1]:
+            hop.start_all_reduce(tensor, op)()
+        return self._hops[-1].start_all_reduce(tensor, op)
+
     def broadcast(self, tensor: torch.Tensor) -> None:
         """From the first peer, in place."""
         for hop in self._hops:
             dist.broadcast(tensor, hop.members[0], hop.group)
 
-    def all_gather(self, flat: torch.Tensor) -> torch.Tensor:
-        for hop in reversed(self._hops):
-            flat = hop.all_gather(flat)
-        return flat
+    def start_all_gather(self, flat: torch.Tensor) -> Wait[torch.Tensor]:
+        for hop in reversed(self._hops[1:]):
+            flat = hop.start_all_gather(flat)()
+        return self._hops[0].start_all_gather(flat)
 
-    def reduce_scatter(self, flat: torch.Tensor, op: str) -> torch.Tensor:
-        for hop in self._hops:
-            flat = hop.reduce_scatter(flat, op)
-        return flat
+    def start_reduce_scatter(self, flat: torch.Tensor, op: str) -> Wait[torch.Tensor]:
+        for hop in self._hops[:-1]:
+            flat = hop.start_reduce_scatter(flat, op)()
+        return self._hops[-1].start_reduce_scatter(flat, op)
 
-    def all_to_all(
+    def start_all_to_all(
         self, pieces: Sequence[torch.Tensor], length: Callable[[int, int], int]
-    ) -> list[torch.Tensor]:
+    ) -> Wait[list[torch.Tensor]]:
         """`length(source, target)` is that of the piece which one peer has for another."""
         places = list(itertools.product(*(range(hop.size) for hop in self._hops)))
         own, number = places[self.own], {place: index for index, place in enumerate(places)}
-        held = {(own, target): piece for target, piece in zip(places, pieces, strict=True)}
-        for axis, hop in enumerate(self._hops):
-            # Each piece moves to its target's position along this axis.
-            sent = [[held[k] for k in sorted(held) if k[1][axis] == i] for i in range(hop.size)]
+
+        def start_hop(axis: int, held: _Pieces) -> Wait[_Pieces]:
+            """Moves each piece to its target's position along this axis."""
+            positions = range(self._hops[axis].size)
+            sent = [[held[k] for k in sorted(held) if k[1][axis] == i] for i in positions]
             targets = [place for place in places if place[: axis + 1] == own[: axis + 1]]
             sources = [place for place in places if place[axis + 1 :] == own[axis + 1 :]]
             coming = [
                 [(source, target) for source in sources if source[axis] == i for target in targets]
-                for i in range(hop.size)
+                for i in positions
             ]
             lengths = [[length(number[s], number[t]) for s, t in keys] for keys in coming]
             bundles = [parts[0] if len(parts) == 1 else torch.cat(parts) for parts in sent]
-            arrived = hop.all_to_all(bundles, list(map(sum, lengths)))
-            held = {}
-            for keys, bundle, sizes in zip(coming, arrived, lengths, strict=True):
-                held.update(zip(keys, bundle.split(sizes), strict=True))
-        return [held[source, own] for source in places]
+            wait = self._hops[axis].start_all_to_all(bundles, list(map(sum, lengths)))
+            return lambda: {
+                key: piece
+                for keys, bundle, sizes in zip(coming, wait(), lengths, strict=True)
+                for key, piece in zip(keys, bundle.split(sizes), strict=True)
+            }
+
+        wait = start_hop(0, {(own, to): piece for to, piece in zip(places, pieces, strict=True)})
+        for axis in range(1, len(self._hops)):
+            wait = start_hop(axis, wait())
+
+        def finish() -> list[torch.Tensor]:
+            held = wait()
+            return [held[source, own] for source in places]
+
+        return finish
 
     def meet(self, device: torch.device) -> None:
         """NCCL needs all of a group's ranks in its first call, and a permute may leave some out."""
@@ -123,25 +162,25 @@ class Group:
             self.all_reduce(torch.zeros(1, device=device), "sum")
         self._has_met = True
 
-    def permute(
+    def start_permute(
         self, flat: torch.Tensor, targets: Sequence[int], lengths: Sequence[int]
-    ) -> torch.Tensor:
+    ) -> Wait[torch.Tensor]:
         """Each peer sends its tensor, of `lengths[peer]` elements, to `targets[peer]`."""
         source, target = targets.index(self.own), targets[self.own]
         if len(self._hops) > 1:
             pieces = [flat if peer == target else flat[:0] for peer in range(len(targets))]
-            return self.all_to_all(pieces, lambda s, t: lengths[s] * (targets[s] == t))[source]
+            wait = self.start_all_to_all(pieces, lambda s, t: lengths[s] * (targets[s] == t))
+            return lambda: wait()[source]
         if source == self.own:
-            return flat.clone()
+            copy = flat.clone()
+            return lambda: copy
         [hop], arrived = self._hops, flat.new_empty(lengths[source])
         transfers = [
             dist.P2POp(call, tensor, hop.members[peer], hop.group)
             for call, tensor, peer in ((dist.isend, flat, target), (dist.irecv, arrived, source))
             if len(tensor)
         ]
-        for work in dist.batch_isend_irecv(transfers) if transfers else ():
-            work.wait()
-        return arrived
+        return _once_done(dist.batch_isend_irecv(transfers) if transfers else (), lambda: arrived)
 
 
 class Groups:

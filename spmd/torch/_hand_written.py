@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from spmd import _core
 from spmd._core import DistTensorSpec, Inference, ProcessMesh, ShardingError, Value
-from spmd._graph import Graph
+from spmd._graph import Graph, core_of
 
 _ABSENT = -1
 _MOST_PIECES = 4096  # The most ranks to which a dim's even cuts are tried.
@@ -38,11 +38,11 @@ class HandWritten:
 
     def __init__(self, graph: Graph, value_count: int, line: str) -> None:
         self.graph, self.value_count, self.line = graph, value_count, line
-        self.sources = list(graph._sources["input"].values())
-        self.results = list(graph._outputs.values())
+        self.sources = list(core_of(graph).inputs().values())
+        self.results = list(core_of(graph).outputs().values())
         # In the order of the node's operands.
         self._operands = [*self.sources[:value_count], *self.results, *self.sources[value_count:]]
-        self._names = graph._core.value_names()
+        self._names = core_of(graph).value_names()
         factors = list(self._factors())
         self.attrs = {
             "dims": [dim for factor in factors for dim in factor.dims],
@@ -73,7 +73,7 @@ class HandWritten:
             if pending and any(value is result for result in self.results):
                 layout += f"{{sum:{','.join(mesh.dim_names[axis] for axis in sorted(pending))}}}"
             pins.append((self._names[value.id], layout))
-        return _core.propagate(self.graph._core, mesh, pins, False)
+        return _core.propagate(core_of(self.graph), mesh, pins, False)
 
     def _factors(self) -> Iterator[_Factor]:
         taken: set[tuple[int, int]] = set()
@@ -105,7 +105,9 @@ class HandWritten:
         mesh = _core.make_mesh(x=count)
         cut = "x" if blocks == 1 else f"({blocks},x)"
         layout = f"[{', '.join(cut if d == dim else '_' for d in range(value.spec.ndim))}]"
-        spread = _core.propagate(self.graph._core, mesh, [(self._names[value.id], layout)], False)
+        spread = _core.propagate(
+            core_of(self.graph), mesh, [(self._names[value.id], layout)], False
+        )
         specs = [spread.spec(operand.id)._reduced for operand in self._operands]
         cuts = [next(iter(spec._cuts), (_ABSENT, 0, blocks)) for spec in specs]
         dims = tuple(d for d, _, _ in cuts)

@@ -7,10 +7,12 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from spmd._core import ShardingError
-from spmd._plan.plan import Plan
+from spmd._graph import core_of, front_end_of
+from spmd._plan.contents import PlanContents
+from spmd._plan.plan import Plan, contents_of
 from spmd.torch._agreement import Channel
 from spmd.torch._binding import bind, check_runnable
-from spmd.torch._capture.origin import CallMode
+from spmd.torch._capture.origin import CallMode, origin_of
 from spmd.torch._checkpoints import Storage, watch_optimizers_of
 from spmd.torch._exported import as_module
 from spmd.torch._faults import Fault, defining_line, refuse
@@ -18,8 +20,8 @@ from spmd.torch._groups import Groups
 from spmd.torch._mirror import Mirror, mirror
 from spmd.torch._module import match_tensors, modes_of, split_arguments, state_of
 from spmd.torch._replicas import Replicas
+from spmd.torch._runner import PlanRunner
 from spmd.torch._skeleton import Skeleton
-from spmd.torch._step import Step
 from spmd.torch._transfer import transfer
 from spmd.torch._wrapper import local_of
 
@@ -30,28 +32,27 @@ class ParallelModule(Mirror):
     """Holds a module's state as DTensors under the old names, and runs a plan in its place."""
 
     def __init__(
-        self, module: torch.nn.Module, plan: Plan, groups: Groups, channel: Channel
+        self, module: torch.nn.Module, plan: PlanContents, groups: Groups, channel: Channel
     ) -> None:
         super().__init__()
-        graph = plan.graph
+        graph, self._origin = core_of(plan.graph), origin_of(plan.graph)
         self._plan, self._groups, self._replicas = plan, groups, Replicas(channel, groups)
-        self._skeleton = Skeleton(module, graph._origin)
-        parameters = graph._sources["parameter"]
-        by_value = {v.id: Storage(n, plan._core.spec(v.id), groups) for n, v in parameters.items()}
+        self._skeleton = Skeleton(module, self._origin)
+        self._inputs, parameters = graph.inputs(), graph.parameters()
+        by_value = {v.id: Storage(n, plan.core.spec(v.id), groups) for n, v in parameters.items()}
         self._storages = {name: by_value[value.id] for name, value in parameters.items()}
-        names = graph._core.value_names()
-        constants = {names[value]: tensor for value, tensor in graph._constants.items()}
+        constants = {graph.value(v).name: t for v, t in front_end_of(plan.graph).constants.items()}
         self._replicas.compare_whole(state_of(module) | constants)
-        self._steps = [self._prepare(plan)]  # One for each mode that it has been called in.
+        self._runners = [self._prepare(plan)]  # One for each mode that it has been called in.
         self._modes: list[bool] = []
         mirror(module, self, self._distribute, self._replicas.differing)
         self._modes = modes_of(self)
         self._register_state_dict_hook(ParallelModule._before_saving)
         self.register_load_state_dict_pre_hook(ParallelModule._before_loading)
 
-    def _prepare(self, plan: Plan) -> Step:
+    def _prepare(self, plan: PlanContents) -> PlanRunner:
         wrappers = {name: storage.wrapper for name, storage in self._storages.items()}
-        return Step(plan, self._groups, self._replicas, wrappers, self._replicas.joined)
+        return PlanRunner(plan, self._groups, self._replicas, wrappers)
 
     def _distribute(self, name: str, tensor: torch.Tensor) -> Any:
         storage, whole = self._storages[name], self._replicas.joined(name, tensor)
@@ -63,18 +64,18 @@ class ParallelModule(Mirror):
             watch_optimizers_of(parameter, storage)
         return parameter
 
-    def _step_for(self, mode: CallMode) -> Step:
-        for step in self._steps:
-            if step.origin.suits(mode):
-                return step
+    def _runner_for(self, mode: CallMode) -> PlanRunner:
+        trains = bool(self._plan.gradient_outputs) and mode.records_gradients
+        for runner in self._runners:
+            if runner.origin.suits(mode) and (runner.trains or not trains):
+                return runner
         graph = self._skeleton.capture(mode, self._groups.device)
-        trains = self._plan.training and graph._origin.mode.records_gradients
         check_runnable(graph, trains)
-        self._steps.append(self._prepare(transfer(self._plan, graph, trains, may_differ=True)))
-        return self._steps[-1]
+        self._runners.append(self._prepare(transfer(self._plan, graph, trains, may_differ=True)))
+        return self._runners[-1]
 
     def _changes_since_capture(self) -> Iterator[Fault]:
-        for setting in self._plan.graph._origin.python_settings:
+        for setting in self._origin.python_settings:
             yield from setting.faults()
         for name, child in list(self.named_modules())[1:]:
             for hook in (hook for kind in _HOOKS for hook in getattr(child, kind).values()):
@@ -82,12 +83,11 @@ class ParallelModule(Mirror):
                 yield Fault(defining_line(hook), cause, "Register forward hooks before capture")
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        graph = self._plan.graph
-        inputs, settings = split_arguments(graph._origin.signature, args, kwargs)
-        match_tensors("parallelize", "input", graph._sources["input"], inputs)
-        if settings != graph._origin.settings:
+        inputs, settings = split_arguments(self._origin.signature, args, kwargs)
+        match_tensors("parallelize", "input", self._inputs, inputs)
+        if settings != self._origin.settings:
             raise ShardingError(
-                f"parallelize: the plan was made with the arguments {graph._origin.settings}, "
+                f"parallelize: the plan was made with the arguments {self._origin.settings}, "
                 f"got {settings}."
             )
         if modes_of(self) != self._modes:
@@ -96,16 +96,14 @@ class ParallelModule(Mirror):
             )
         refuse(self._changes_since_capture(), trains=True)
 
-        step, state = self._step_for(CallMode.current(self._groups.device.type)), state_of(self)
-        tensors = {value.id: inputs[name] for name, value in step.graph._sources["input"].items()}
-        tensors |= {
-            value.id: state[name] for name, value in step.graph._sources["parameter"].items()
-        }
-        trains = step.loss is not None and torch.is_grad_enabled()
-        _check_gradients(step, tensors, trains)
-        step.origin.check_writes({value: local_of(tensor) for value, tensor in tensors.items()})
+        runner, state = self._runner_for(CallMode.current(self._groups.device.type)), state_of(self)
+        tensors = {value.id: inputs[name] for name, value in runner.inputs.items()}
+        tensors |= {value.id: state[name] for name, value in runner.parameters.items()}
+        trains = runner.trains and torch.is_grad_enabled()
+        _check_gradients(runner, tensors, trains)
+        runner.origin.check_writes({value: local_of(tensor) for value, tensor in tensors.items()})
         self._replicas.start_call(inputs, state)
-        return step(tensors, trains)
+        return runner(tensors, trains)
 
     def _stored(self, state: Mapping[str, Any], prefix: str) -> list[tuple[str, Storage]]:
         found = [(prefix + name, storage) for name, storage in self._storages.items()]
@@ -121,23 +119,23 @@ class ParallelModule(Mirror):
             state[key] = storage.held(state[key])
 
 
-def _check_gradients(step: Step, tensors: Mapping[int, torch.Tensor], trains: bool) -> None:
-    for value, flag in step.origin.toggled.items():  # The module's own code sets these.
+def _check_gradients(runner: PlanRunner, tensors: Mapping[int, torch.Tensor], trains: bool) -> None:
+    for value, flag in runner.origin.toggled.items():  # The module's own code sets these.
         if tensors[value].is_leaf and not tensors[value].is_inference():
             tensors[value].requires_grad_(flag)
     for value, tensor in tensors.items() if trains else ():
-        if tensor.requires_grad and value not in step.graph._trainable:
-            name = step.graph._core.value_names()[value]
+        source, line = runner.sources[value], runner.origin.reentrant_line
+        if tensor.requires_grad and not source.requires_grad:
             raise ShardingError(
-                f'parallelize: "{name}" requires a gradient, but did not at capture.'
+                f'parallelize: "{source.name}" requires a gradient, but did not at capture.'
             )
-        line = step.origin.reentrant_line
-        if line and not tensor.requires_grad and value in step.graph._trainable:
-            name = step.graph._core.value_names()[value]
-            cause = f'"{name}" was frozen after capture, and a reentrant checkpoint depends on that'
-            refuse(
-                [Fault(line, cause, "Freeze it before capture, or pass use_reentrant=False")], True
+        if line and source.requires_grad and not tensor.requires_grad:
+            cause = (
+                f'"{source.name}" was frozen after capture, '
+                "and a reentrant checkpoint depends on that"
             )
+            remedy = "Freeze it before capture, or pass use_reentrant=False"
+            refuse([Fault(line, cause, remedy)], trains=True)
 
 
 def parallelize(
@@ -162,5 +160,5 @@ def parallelize(
             f"parallelize: this process is not in {device_mesh}; only its members may call this."
         )
     channel = Channel(device_mesh.mesh.flatten().tolist())
-    plan = bind(module, plan, device_mesh, channel)
-    return ParallelModule(module, plan, Groups(plan.mesh, device_mesh), channel)
+    bound = bind(module, contents_of(plan), device_mesh, channel)
+    return ParallelModule(module, bound, Groups(plan.mesh, device_mesh), channel)

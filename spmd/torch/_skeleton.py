@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from spmd._graph import Graph
+from spmd._graph import Graph, front_end_of
 from spmd.torch import _example
 from spmd.torch._capture.build import build_graph
-from spmd.torch._capture.origin import CallMode, Origin
+from spmd.torch._capture.origin import CallMode, Origin, origin_of
 from spmd.torch._capture.tape import storage_of
 from spmd.torch._faults import Fault, defining_line
 from spmd.torch._module import map_tensors, state_of
@@ -93,8 +93,8 @@ class Skeleton:
             args, kwargs = map_tensors(faked, origin.example)
         graph = build_graph(module, args, kwargs, mode.records_gradients)
         stale = {storage_of(t) for ref in self._originals if (t := ref()) is not None}
-        if not stale.isdisjoint(map(storage_of, graph._constants.values())):
-            graph._origin.faults[:] = [
+        if not stale.isdisjoint(map(storage_of, front_end_of(graph).constants.values())):
+            origin_of(graph).faults[:] = [
                 Fault(
                     defining_line(module.forward),
                     "the module reaches its own tensors through a closure, so it cannot be "

@@ -15,8 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from spmd import _core
 from spmd._core import ShardingError
-from spmd._plan.plan import Plan
-from spmd._runtime import program
+from spmd._plan.plan import Plan, contents_of
 
 _TOLERANCE = 2e-4
 
@@ -96,9 +95,11 @@ def loss_of(result: Any) -> Any:
 
 
 def _moves_even_shards(plan: Plan) -> bool:
-    steps = (*program.forward(plan._core), *program.backward(plan._core))
-    routes = [_core.steps(m.before, m.after) for m in steps if isinstance(m, program.Move)]
-    specs = [spec for route in routes for _, _, *ends in route for spec in ends]
+    program = contents_of(plan).program
+    reshards = [
+        i for i in (*program.forward(), *program.backward()) if i.opcode in ("reshard", "start")
+    ]
+    specs = [program.spec(slot) for i in reshards for slot in (*i.reads, *i.writes)]
     first, last = plan.mesh.process_ids[0], plan.mesh.process_ids[-1]
     return all(spec.local_shape(first) == spec.local_shape(last) for spec in specs)
 

@@ -67,7 +67,7 @@ def test_frozen_weights_cost_nothing():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: (x + 1, x * 2), 'named "loss"'),
+        (lambda x: (x > 1, x > 2), "no output depends on anything that takes a gradient"),
         (lambda x: x > 0, "nothing that takes a gradient"),
     ],
 )

@@ -7,9 +7,7 @@ import pytest
 
 import spmd
 from spmd import ops
-from spmd._runtime import shards
-from spmd._runtime.arrays import NUMPY
-from spmd._runtime.execute import run_plan
+from support.graphs import run
 from support.layouts import MESHES, kinds, random_layout
 
 MESH = spmd.make_mesh(dp=2, tp=4)
@@ -123,19 +121,9 @@ def test_random_graphs_keep_their_pins_and_equal_numpy(seed):
     plan = spmd.propagate(graph, mesh, pins)
 
     assert [plan[name].layout for name in pins] == [mesh._layout(text) for text in pins.values()]
-    sources = {
-        value.id: shards.split_randomly(NUMPY, array, spec, np.random.default_rng(0))
-        for value, array, spec in zip(
-            graph._sources["input"].values(), arrays, plan.inputs, strict=True
-        )
-    }
-    results = run_plan(
-        NUMPY, plan._core, graph._calls, sources, [v.id for v in graph._outputs.values()]
-    )
-    for result, spec, expected in zip(
-        results.values(), plan.outputs, function(arrays), strict=True
-    ):
-        np.testing.assert_allclose(shards.join(NUMPY, result, spec), expected, atol=1e-6)
+    results = run(plan, dict(zip(graph.inputs, arrays, strict=True)))
+    for result, expected in zip(results.values(), function(arrays), strict=True):
+        np.testing.assert_allclose(result, expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("axes", [{"dp": 2, "tp": 4}, {"tp": 3}, {"dp": 1, "tp": 2, "pp": 2}])

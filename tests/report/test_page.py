@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 import spmd
+from spmd._graph import front_end_of
 from spmd._report import page
 
 HOSTILE = "<img src=x onerror=\"document.title='ran'\"></td></script>"
@@ -53,7 +54,7 @@ def test_the_page_is_self_contained_and_its_search_filters_both_tables(open_page
 def test_names_stay_text(open_page):
     mesh = spmd.make_mesh(dp=2)
     graph = spmd.trace(lambda x: {HOSTILE: x[HOSTILE].sum()}, {HOSTILE: mesh.spec("f32[4]")})
-    graph._name = HOSTILE
+    front_end_of(graph).name = HOSTILE
 
     dom = open_page(spmd.propagate(graph, mesh))
 

@@ -4,26 +4,27 @@ import numpy as np
 
 import spmd
 from spmd import ops
+from spmd._graph import core_of, front_end_of
+from spmd._plan.plan import contents_of
 from spmd._runtime import shards
 from spmd._runtime.arrays import NUMPY
-from spmd._runtime.execute import run_plan
+from spmd._runtime.execute import run_program
 
 
 def run(plan, arrays, graph=None):
     """The outputs by name. `graph` supplies the kernels for a plan that was read from a file."""
-    plan = plan._on(graph or plan.graph)
-    graph, rng = plan.graph, np.random.default_rng(0)
-    named = {**graph._sources["input"], **graph._sources["parameter"]}
-    whole = {value.id: arrays[name] for name, value in named.items()} | graph._constants
+    graph, rng = graph or plan.graph, np.random.default_rng(0)
+    bound, front_end = contents_of(plan).rebound(graph, []), front_end_of(graph)
+    named = core_of(graph).inputs() | core_of(graph).parameters()
+    whole = {value.id: arrays[name] for name, value in named.items()} | front_end.constants
     local = {
-        i: shards.split_randomly(NUMPY, array, plan._core.spec(i), rng)
+        i: shards.split_randomly(NUMPY, array, bound.core.spec(i), rng)
         for i, array in whole.items()
     }
-    results = run_plan(
-        NUMPY, plan._core, graph._calls, local, {v.id for v in graph._outputs.values()}
-    )
+    results = run_program(NUMPY, bound.program, front_end.calls, local)
     return {
-        name: shards.join(NUMPY, results[v.id], plan[name]) for name, v in graph._outputs.items()
+        name: shards.join(NUMPY, *result)
+        for name, result in zip(graph.outputs, results, strict=False)
     }
 
 

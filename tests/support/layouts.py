@@ -1,6 +1,7 @@
 """Seeded random meshes and layouts."""
 
 import spmd
+from spmd._graph import core_of
 
 MESHES = [
     spmd.make_mesh(a=4),
@@ -34,7 +35,7 @@ def random_layout(rng, mesh, shape, partial=None, strided=False):
 def random_pins(rng, graph, mesh, share=0.5):
     """Layouts for that share of a graph's inputs and parameters."""
     open_plan = spmd.propagate(graph, mesh, {})
-    values = {**graph._sources["input"], **graph._sources["parameter"]}
+    values = core_of(graph).inputs() | core_of(graph).parameters()
     names = {value.id: name for name, value in values.items()}.values()  # One for a tied weight.
     return {
         name: random_layout(rng, mesh, open_plan[name].shape, strided=True)

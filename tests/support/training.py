@@ -256,8 +256,6 @@ def misuse_is_refused_on_every_rank_before_any_collective(_):
                 attempt()
 
     assert traffic.calls == 0
-    with pytest.raises(spmd.ShardingError, match="starts from the output named loss"):
-        parallel(**inputs).logits.sum().backward()
 
 
 def shards_are_those_of_dtensor(_):

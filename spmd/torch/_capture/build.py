@@ -12,7 +12,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from spmd._core import ShardingError, Value
-from spmd._graph import Graph
+from spmd._graph import Graph, GraphBuilder, core_of, front_end_of
 from spmd._tree import leaves, signature_of
 from spmd.torch import _example
 from spmd.torch._capture.attention import simplify_attention
@@ -20,7 +20,7 @@ from spmd.torch._capture.export import export_call
 from spmd.torch._capture.guards import hook_faults
 from spmd.torch._capture.holders import is_plain
 from spmd.torch._capture.importer import Importer
-from spmd.torch._capture.origin import CallMode, Origin
+from spmd.torch._capture.origin import CallMode, Origin, origin_of
 from spmd.torch._capture.python_state import PythonState
 from spmd.torch._capture.traced import Findings
 from spmd.torch._exported import as_module
@@ -72,14 +72,19 @@ def _check_result(result: Any, module: torch.nn.Module, settings: Mapping[str, A
             raise ShardingError(str(fault))
 
 
-def _add_parameters(graph: Graph, module: torch.nn.Module, trains: Mapping[str, bool]) -> None:
+def _add_parameters(
+    builder: GraphBuilder, module: torch.nn.Module, trains: Mapping[str, bool]
+) -> dict[str, Value]:
+    buffers = dict(module.named_buffers(remove_duplicate=False))
+    state = state_of(module)
     stored: dict[int, Value] = {}  # By the tensor's id, since tied weights are one tensor.
-    for name, tensor in state_of(module).items():
+    for name, tensor in state.items():
         if id(tensor) in stored:
-            graph._tie(name, stored[id(tensor)])
+            builder.tie(name, stored[id(tensor)])
         else:
-            spec = spec_of_tensor(tensor)
-            stored[id(tensor)] = graph._add_source(name, spec, "parameter", trains[name])
+            add = builder.buffer if name in buffers else builder.parameter
+            stored[id(tensor)] = add(name, spec_of_tensor(tensor), requires_grad=trains[name])
+    return {name: stored[id(tensor)] for name, tensor in state.items()}
 
 
 def _output_names(result: Any) -> list[str]:
@@ -93,12 +98,13 @@ def _output_names(result: Any) -> list[str]:
 
 def _gradient_faults(graph: Graph, findings: Findings, line: str) -> Iterator[Fault]:
     """Checks the ways that gradients can take through the graph against autograd's own."""
-    names, parameters = graph._core.value_names(), graph._sources["parameter"]
-    for output, reached in graph._origin.reached.items():
+    core = core_of(graph)
+    names, parameters, nodes = core.value_names(), core.parameters(), core.nodes()
+    for output, reached in origin_of(graph).reached.items():
         behind = {output}
-        for entry in reversed(graph._entries if reached else ()):
-            if not behind.isdisjoint(entry.outputs) and not entry.op.startswith("aten.detach"):
-                behind.update(entry.inputs)
+        for node in reversed(nodes if reached else ()):
+            if not behind.isdisjoint(node.outputs) and not node.op.startswith("aten.detach"):
+                behind.update(node.inputs)
         for source in sorted(reached - behind)[:1]:
             yield Fault(
                 line,
@@ -126,39 +132,39 @@ def build_graph(module: torch.nn.Module, args: Any, kwargs: Any, has_grad: bool 
     result = map_tensors(lambda _: torch.empty(0, device="cpu"), findings.result)
     _check_result(result, module, settings)
 
-    graph = Graph()
-    graph._name = type(module).__name__
-    with contextlib.suppress(TypeError):
-        graph._example = _example.encode((args, kwargs))
-    _add_parameters(graph, module, findings.trains["parameter"])
+    builder = GraphBuilder(type(module).__name__)
+    parameters = _add_parameters(builder, module, findings.trains["parameter"])
     rewrite = simplify_attention(program.graph)
-    made, updates = Importer(graph, findings).run(program, findings.trains["input"], rewrite)
-    outputs = graph._add_outputs(dict(zip(_output_names(result), made, strict=True)))
+    made = Importer(builder, parameters, findings).run(program, findings.trains["input"], rewrite)
+    graph = builder.build(dict(zip(_output_names(result), made, strict=True)))
+    core, front_end = core_of(graph), front_end_of(graph)
+    with contextlib.suppress(TypeError):
+        front_end.example = _example.encode((args, kwargs))
 
+    sources, outputs = core.inputs(), list(core.outputs().values())
     state = state_of(module)
     tensors = [*state.values(), *inputs.values()]
-    ids = [graph._sources["parameter"][name].id for name in state]
-    ids += [graph._sources["input"][name].id for name in inputs]
+    ids = [parameters[name].id for name in state]
+    ids += [sources[name].id for name in inputs]
     ids += [output.id for output in outputs]
     trains = [*findings.trains["parameter"].values(), *findings.trains["input"].values()]
     device_type = next((t.device.type for t in tensors), "cpu")
-    origin = graph._origin = Origin(
+    origin = front_end.origin = Origin(
         module=weakref.ref(module),
         fingerprint=python_state.fingerprint(findings.changed_paths),
         changed_paths=findings.changed_paths,
         signature=signature,
         example=map_tensors(lambda tensor: _example.like(tensor, "meta"), (args, kwargs)),
         settings=settings,
-        python_settings=python_state.settings(graph._constants.values(), findings.changed_paths),
+        python_settings=python_state.settings(front_end.constants.values(), findings.changed_paths),
         mode=CallMode.current(device_type)._replace(records_gradients=has_grad),
         asks_grad_mode=findings.asks_grad_mode,
         uses_autocast=findings.uses_autocast,
         faults=[],
         result=result,
-        outputs=outputs,
-        updates=updates,
+        updated=set(core.updates()),
         written_lines={ids[position]: line for position, line in findings.written_lines.items()},
-        tracked_writes={graph._sources["input"][name].id for name in findings.tracked_writes},
+        tracked_writes={sources[name].id for name in findings.tracked_writes},
         reached={
             output.id: {ids[position] for position in positions}
             for output, positions in zip(outputs, findings.reached, strict=True)
@@ -203,7 +209,7 @@ def capture(
     if not isinstance(kwargs, Mapping | None):
         raise TypeError(f"capture: kwargs must be a dict, got {type(kwargs).__name__}.")
     graph = build_graph(module, tuple(args), dict(kwargs or {}))
-    for fault in (*graph._origin.faults, *hook_faults(module)):
+    for fault in (*origin_of(graph).faults, *hook_faults(module)):
         barred = "trained" if fault.is_in_backward else "run"
         warnings.warn(f"this module can be planned, but not {barred}. {fault}", stacklevel=2)
     return graph

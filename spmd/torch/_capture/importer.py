@@ -13,8 +13,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
 from spmd._core import DistTensorSpec, ShardingError, Value, contains_spmd_rule, get_spmd_rule
-from spmd._graph import Graph
-from spmd._runtime.call import Call
+from spmd._graph import Graph, GraphBuilder
 from spmd._runtime.torch_attention import window_attention
 from spmd.torch._aten import aten, fallback_call, op_name, rule_call
 from spmd.torch._capture.export import export_ops
@@ -33,20 +32,19 @@ def _own_name(exported: str) -> str:
 
 
 class Importer:
-    """`graph` has its parameters already. Its inputs are added here, in export's order."""
+    """The builder has the `parameters` already. Inputs are added here, in export's order."""
 
-    def __init__(self, graph: Graph, findings: Findings) -> None:
-        self._graph, self._findings = graph, findings
+    def __init__(
+        self, builder: GraphBuilder, parameters: Mapping[str, Value], findings: Findings
+    ) -> None:
+        self._builder, self._parameters, self._findings = builder, parameters, findings
         self._values: dict[torch.fx.Node, Any] = {}
         self._hand_written: dict[str, HandWritten] = {}  # Equal layers share one.
 
     def run(
         self, program: Any, inputs: Mapping[str, bool], rewrite: Rewrite | None = None
-    ) -> tuple[list[Value], dict[int, Value]]:
-        """The outputs, and the new value of each source that is written, by its id.
-
-        `inputs` gives their names, and whether each takes a gradient.
-        """
+    ) -> list[Value]:
+        """Gives the outputs. `inputs` has their names, and whether each takes a gradient."""
         rewrite = rewrite or Rewrite(program.graph)
         nodes = [node for node in rewrite.graph.nodes if node not in rewrite.retired]
         sources = self._add_sources(program, [n for n in nodes if n.op == "placeholder"], inputs)
@@ -55,14 +53,14 @@ class Importer:
                 self._values[node] = operator.attrgetter(node.target)(program.graph_module)
             elif node.op == "call_function":
                 self._values[node] = self._add_call(node, rewrite.stems.get(node))
-        outputs, updates = [], {}
+        outputs = []
         values = self._resolve(nodes[-1].args[0])
         for value, output in zip(values, program.graph_signature.output_specs, strict=True):
             if output.kind == OutputKind.USER_OUTPUT:
                 outputs.append(value)
             elif output.kind != OutputKind.TOKEN:
-                updates[sources[output.target].id] = value
-        return outputs, updates
+                self._builder.update(sources[output.target], value)
+        return outputs
 
     def _resolve(self, argument: Any) -> Any:
         return torch.fx.node.map_arg(argument, self._values.__getitem__)
@@ -71,19 +69,19 @@ class Importer:
         self, program: Any, placeholders: Sequence[torch.fx.Node], inputs: Mapping[str, bool]
     ) -> dict[str, Value]:
         """Each source by the name under which the program would say that it is written."""
-        graph, names, sources = self._graph, iter(inputs.items()), {}
+        builder, names, sources = self._builder, iter(inputs.items()), {}
         for node, source in zip(placeholders, program.graph_signature.input_specs, strict=True):
             if source.kind == InputKind.USER_INPUT:
                 name, trains = next(names)
-                value = graph._add_source(name, spec_of_tensor(node.meta["val"]), "input", trains)
+                value = builder.input(name, spec_of_tensor(node.meta["val"]), requires_grad=trains)
             elif source.kind == InputKind.TOKEN:  # It orders ops that have side effects.
-                value = graph._add_constant("token", _NO_DATA, torch.empty(0))
-            elif _own_name(source.target) in graph._sources["parameter"]:
-                value = graph._sources["parameter"][_own_name(source.target)]
+                value = builder.constant("token", _NO_DATA, torch.empty(0))
+            elif _own_name(source.target) in self._parameters:
+                value = self._parameters[_own_name(source.target)]
             elif source.kind == InputKind.CONSTANT_TENSOR:
                 constant = program.constants[source.target]
                 name = _own_name(source.target)
-                value = graph._add_constant(name, spec_of_tensor(constant), constant)
+                value = builder.constant(name, spec_of_tensor(constant), constant)
             else:
                 user = next(iter(node.users), node)
                 remedy = "Use ops that take only tensors and plain values"
@@ -106,24 +104,25 @@ class Importer:
             node.target, args = aten.view.default, (args[0], list(node.meta["val"].shape))
 
         op = op_name(node.target)
-        scope = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("",))[0]
+        scope = _own_name(next(reversed(node.meta.get("nn_module_stack", {}).values()), ("",))[0])
         stem = stem or op.split(".")[min(1, op.count("."))]
-        name = ".".join(filter(None, [_own_name(scope), stem]))
+        name = ".".join(filter(None, [scope, stem]))
         results, structure = pytree.tree_flatten(node.meta.get("val"))
         _check_static(node, name, results, self._findings.data_dependent_line)
         if all(result is None for result in results):
             return None
+        label: dict[str, Any] = {"name": name, "scope": scope, "line": _line(node)}
         if node.target is CUSTOM_BACKWARD:
-            return self._add_custom_backward(name, _line(node), *args)
+            return self._add_custom_backward(label, *args)
         if node.target is window_attention:
-            call = Call(window_attention, (), dict(kwargs))
-            return self._graph._add_node(name, op, call, line=_line(node))[0]
+            return self._builder.add_node(op, (), kwargs, kernel=window_attention, **label)[0]
 
         if contains_spmd_rule(op) and isinstance(node.target, torch._ops.OpOverload):
             specs = [_NO_DATA if result is None else spec_of_tensor(result) for result in results]
             try:
-                made = self._graph._add_node(
-                    name, op, rule_call(node.target, args, kwargs), specs, _line(node)
+                call = rule_call(node.target, args, kwargs)
+                made = self._builder.add_node(
+                    op, call.args, call.kwargs, results=specs, kernel=call.kernel, **label
                 )
                 return pytree.tree_unflatten(made, structure)
             except (ShardingError, TypeError) as error:
@@ -133,15 +132,16 @@ class Importer:
 
         specs = [spec_of_tensor(result) for result in results if result is not None]
         call = fallback_call(node.target, args, kwargs)
-        supply = iter(self._graph._add_fallback(name, op, call, specs, _line(node)))
+        supply = iter(
+            self._builder.add_fallback(op, call.args[0], specs, kernel=call.kernel, **label)
+        )
         return pytree.tree_unflatten(
             [None if r is None else next(supply) for r in results], structure
         )
 
     def _add_custom_backward(
         self,
-        name: str,
-        line: str | None,
+        label: Mapping[str, Any],
         values: list[Value],
         inputs: list[Value],
         saved: list[Value],
@@ -154,31 +154,28 @@ class Importer:
             self._hand_written[key] = HandWritten(graph, len(values), where)
         kernel = self._hand_written[key]
         operands = {"values": list(values), "inputs": list(inputs), "saved": list(saved)}
-        call = Call(
-            kernel, (), {key: given for key, given in (operands | kernel.attrs).items() if given}
-        )
-        return self._graph._add_node(name, "custom_backward", call, line=line)
+        kwargs = {key: given for key, given in (operands | kernel.attrs).items() if given}
+        return self._builder.add_node("custom_backward", (), kwargs, kernel=kernel, **label)
 
     def _backward_graph(
         self, number: int, sources: Sequence[Value], inputs: Sequence[Value]
     ) -> tuple[Graph, str]:
-        graph = Graph()
+        builder = GraphBuilder()
         if number == IDENTITY:
-            graph._add_outputs({"y": graph._add_source("x", sources[0].spec, "input", False)})
-            return graph, calling_line()
+            x = builder.input("x", sources[0].spec, requires_grad=False)
+            return builder.build({"y": x}), calling_line()
         module, example, line = self._findings.backwards[number]
         names = {f"x{index}": False for index in range(len(example))}
         try:
             with torch._C._DisableAutocast():
-                results, _ = Importer(graph, Findings()).run(export_ops(module, example), names)
+                results = Importer(builder, {}, Findings()).run(export_ops(module, example), names)
         except Exception as error:  # Zeros stand in, so that the model can still be planned.
             self._findings.faults.append(untraceable(line, error))
-            graph = Graph()
+            builder = GraphBuilder()
             for name, source in zip(names, sources, strict=True):
-                graph._add_source(name, source.spec, "input", False)
-            results = [graph._add_constant("zeros", value.spec, None) for value in inputs]
-        graph._add_outputs({f"y{index}": value for index, value in enumerate(results)})
-        return graph, line
+                builder.input(name, source.spec, requires_grad=False)
+            results = [builder.constant("zeros", value.spec) for value in inputs]
+        return builder.build({f"y{index}": value for index, value in enumerate(results)}), line
 
 
 def _line(node: torch.fx.Node) -> str | None:

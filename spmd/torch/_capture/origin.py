@@ -5,13 +5,13 @@ from __future__ import annotations
 import inspect
 import weakref
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from spmd._core import Value
+from spmd._graph import Graph, front_end_of
 from spmd.torch._capture.python_state import PythonState, Setting
 from spmd.torch._capture.tape import storage_of
 from spmd.torch._faults import Fault, refuse
@@ -57,10 +57,9 @@ class Origin:
     asks_grad_mode: bool
     uses_autocast: bool  # Inside the call, and for whichever device.
     faults: list[Fault]
-    result: Any  # What the call returns, with an empty tensor in the place of each of `outputs`.
-    outputs: list[Value]
+    result: Any  # What the call returns, with an empty tensor in the place of each output.
     # The rest go by the ids of values.
-    updates: dict[int, Value]  # The new value of each source that is written.
+    updated: set[int]  # The sources that are written.
     written_lines: dict[int, str]
     tracked_writes: set[int]  # The inputs that are written with values that take gradients.
     reached: dict[int, set[int]]  # For each output: the sources to which autograd gives gradients.
@@ -88,9 +87,9 @@ class Origin:
     def check_writes(self, tensors: Mapping[int, torch.Tensor]) -> None:
         """The graph takes its sources to be apart, so a write to one must not show in another."""
         sharing = defaultdict(list)
-        for value, tensor in tensors.items() if self.updates else ():
+        for value, tensor in tensors.items() if self.updated else ():
             sharing[storage_of(tensor)].append(value)
-        for value in self.updates:
+        for value in self.updated:
             others = [other for other in sharing[storage_of(tensors[value])] if other != value]
             if any(_overlap(tensors[value], tensors[other]) for other in others):
                 cause = (
@@ -100,7 +99,13 @@ class Origin:
                     [Fault(self.written_lines[value], cause, "Give each a clone of its own")], True
                 )
 
-    def filled(self, tensors: Mapping[int, torch.Tensor]) -> Any:
-        """What the call returns, given each output's tensor."""
-        outputs = iter(self.outputs)
-        return map_tensors(lambda _: tensors[next(outputs).id], self.result)
+    def filled(self, outputs: Iterable[torch.Tensor]) -> Any:
+        """What the call returns, given the graph's outputs in order."""
+        supply = iter(outputs)
+        return map_tensors(lambda _: next(supply), self.result)
+
+
+def origin_of(graph: Graph) -> Origin:
+    """The graph must have been captured in this process."""
+    origin: Origin = front_end_of(graph).origin
+    return origin

@@ -1,0 +1,99 @@
+#include "graph/plan.h"
+
+#include "layout/text.h"
+
+namespace spmd {
+namespace {
+
+void CheckFits(const Layout& layout, const Plan& plan, int id) {
+  if (id < 0 || id >= std::ssize(plan.graph->values())) Fail("the graph has no value ", id, ".");
+  const Value& value = plan.graph->values()[id];
+  InContext([&] { return Quote(value.name); },
+            [&] { CheckLayout(layout, value.type.shape, *plan.mesh); });
+}
+
+Strategy CheckedStrategy(const Plan& plan, const Node& node, const OperandLayouts& operands) {
+  const auto check = [&](const std::vector<Layout>& layouts, const ValueIds& values) {
+    if (std::ssize(layouts) != values.size()) {
+      Fail("node ", Quote(node.name), " needs a layout for each operand.");
+    }
+    for (int i = 0; i < values.size(); ++i) CheckFits(layouts[i], plan, values[i]);
+  };
+  check(operands.inputs, node.inputs);
+  check(operands.outputs, node.outputs);
+  const std::optional<Strategy> strategy =
+      StrategyWith(node.op->sig, *plan.mesh, operands.inputs, operands.outputs);
+  if (!strategy) {
+    Fail("node ", Quote(node.name), ": ", node.op->call.name(), " cannot run with these layouts.");
+  }
+  return *strategy;
+}
+
+void CheckGradientsPass(const Plan& plan) {
+  for (int id = 0; id < std::ssize(plan.strategies); ++id) {
+    if (!plan.flow->is_differentiated(id)) continue;
+    const Node& node = plan.graph->nodes()[id];
+    const AxisSet axes = AxesThatBlockGradients(node.op->sig, plan.strategies[id], *plan.mesh);
+    if (axes.empty()) continue;
+    Fail("node ", Quote(node.name), " works on a pending max, min or prod over ",
+         FormatAxes(axes, *plan.mesh),
+         ", and gradients pass only through pending sums. Make the plan again, for training.");
+  }
+}
+
+}  // namespace
+
+Plan CheckedPlan(GraphPtr graph, std::vector<int> gradient_outputs, MeshPtr mesh,
+                 std::vector<Layout> layouts, std::span<const OperandLayouts> operands,
+                 Training training) {
+  if (layouts.size() != graph->values().size() || operands.size() != graph->nodes().size()) {
+    Fail("a plan needs a layout for each tensor, and its outputs must be results of their own.");
+  }
+  auto flow = std::make_shared<const Dataflow>(*graph, std::move(gradient_outputs));
+  Plan plan = {graph, std::move(flow), std::move(mesh), std::move(layouts)};
+  for (int id = 0; id < std::ssize(plan.layouts); ++id) CheckFits(plan.layouts[id], plan, id);
+  for (size_t id = 0; id < operands.size(); ++id) {
+    plan.strategies.push_back(CheckedStrategy(plan, graph->nodes()[id], operands[id]));
+  }
+  for (const auto& [value, layout] : training.accumulation_layouts) {
+    CheckFits(layout, plan, value);
+    if (layout.op != ReduceOp::kSum) {
+      Fail("a gradient can only be a pending sum, not a pending ", layout.op, ".");
+    }
+  }
+  if (plan.flow->is_training()) plan.training = std::move(training);
+  CheckGradientsPass(plan);
+  return plan;
+}
+
+Plan Rebound(Plan plan, GraphPtr graph, std::vector<int> gradient_outputs) {
+  if (graph != plan.graph) {
+    const std::string difference = FirstDifference(*graph, *plan.graph);
+    if (!difference.empty()) Fail("the plan was made for another graph: ", difference);
+  }
+  plan.flow = std::make_shared<const Dataflow>(*graph, std::move(gradient_outputs));
+  plan.graph = std::move(graph);
+  CheckGradientsPass(plan);
+  return plan;
+}
+
+std::vector<Region> RegionsNamed(const Graph& graph, std::span<const std::string> names) {
+  std::map<std::string_view, const Region*> known;
+  for (const Region& region : graph.layers()) known[region.name] = &region;
+  for (const Region& region : graph.recomputed()) known[region.name] = &region;
+  std::map<int, Region> by_start;
+  for (const std::string& name : names) {
+    if (!known.contains(name)) Fail("the graph has no block ", Quote(name), " to recompute.");
+    const Region& region = *known[name];
+    for (const auto& [first, other] : by_start) {
+      if (other.name == name || !other.Overlaps(region)) continue;
+      Fail(Quote(other.name), " and ", Quote(name), " overlap; recompute only one of them.");
+    }
+    by_start[region.first] = region;
+  }
+  std::vector<Region> regions;
+  for (const auto& [first, region] : by_start) regions.push_back(region);
+  return regions;
+}
+
+}  // namespace spmd

@@ -1,0 +1,25 @@
+#include "program/lower.h"
+
+#include "program/passes.h"
+
+namespace spmd {
+
+Program Lower(const Plan& plan) {
+  Program program = LowerForward(plan);
+  if (plan.flow->is_training()) {
+    Differentiate(plan, program);
+    Recompute(plan, program);
+    Regather(plan, program);
+  }
+  return program;
+}
+
+Program Schedule(const Plan& plan) {
+  Program program = Lower(plan);
+  Bucket(plan, program);
+  SplitReshards(plan, program);
+  InsertFrees(plan, program);
+  return program;
+}
+
+}  // namespace spmd

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "program/program.h"
+
+namespace spmd {
+
+// What must be computed and resharded, one tensor at a time and with nothing asynchronous.
+Program Lower(const Plan& plan);
+
+// The program to run, with its buckets and frees. Each wait still follows its start: see Overlap.
+Program Schedule(const Plan& plan);
+
+}  // namespace spmd

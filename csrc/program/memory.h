@@ -1,0 +1,32 @@
+// The memory that a scheduled program holds on the fullest device, besides the stored parameters.
+#pragma once
+
+#include "program/program.h"
+
+namespace spmd {
+
+struct HeldBytes {
+  double activations = 0;
+  double buffers = 0;    // Gathered parameters, unreduced gradients, and what collectives work on.
+  double gradients = 0;  // The finished gradients of parameters.
+
+  double total() const { return activations + buffers + gradients; }
+};
+
+struct MemoryProfile {
+  std::vector<HeldBytes> forward, backward;  // While each instruction runs.
+  HeldBytes at_end;
+  std::vector<double> saved;  // By node: what it makes that is still held when backward starts.
+
+  double Peak() const;
+};
+
+MemoryProfile ProfileMemory(const Plan& plan, const Program& program);
+
+// What a collective holds between its start and its wait: its packed input, and its raw output.
+double InFlightBytes(const Plan& plan, const Program& program, const Instruction& collective);
+
+// What an op keeps for backward besides its operands.
+double SavedCopyBytes(const Signature& sig, const Strategy& strategy, const Mesh& mesh);
+
+}  // namespace spmd
