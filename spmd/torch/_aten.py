@@ -13,6 +13,7 @@ from spmd._runtime.call import Call
 from spmd._runtime.torch_attention import attention
 
 aten = torch.ops.aten
+TYPE_CHECK = aten._assert_tensor_metadata.default  # It has no result, and makes no node.
 _READ_STRIDES = (aten.as_strided.default, aten.view_as_complex.default, aten.view.dtype)
 
 

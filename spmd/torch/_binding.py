@@ -61,7 +61,10 @@ def _check(module: torch.nn.Module, plan: PlanContents, device_mesh: Any) -> Pla
     is_same = origin is not None and origin.describes(module)
     arguments = None if is_same else _example_arguments(plan, device)
     match_tensors("the module", "parameter", core_of(plan.graph).parameters(), state)
-    graph = plan.graph if arguments is None else build_graph(module, *arguments)
+    graph = plan.graph
+    if arguments is not None:
+        args, kwargs = arguments
+        graph = build_graph(module, args, kwargs, planned=plan.graph)
     trains = bool(plan.gradient_outputs)
     refuse(hook_faults(module), trains)
     check_runnable(graph, trains)

@@ -15,8 +15,9 @@ from spmd.torch._binding import bind, check_runnable
 from spmd.torch._capture.origin import CallMode, origin_of
 from spmd.torch._checkpoints import Storage, watch_optimizers_of
 from spmd.torch._exported import as_module
-from spmd.torch._faults import Fault, defining_line, refuse
+from spmd.torch._faults import Fault, refuse
 from spmd.torch._groups import Groups
+from spmd.torch._hooks import HookWatch
 from spmd.torch._mirror import Mirror, mirror
 from spmd.torch._module import match_tensors, modes_of, split_arguments, state_of
 from spmd.torch._replicas import Replicas
@@ -24,8 +25,6 @@ from spmd.torch._runner import PlanRunner
 from spmd.torch._skeleton import Skeleton
 from spmd.torch._transfer import transfer
 from spmd.torch._wrapper import local_of
-
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 class ParallelModule(Mirror):
@@ -37,7 +36,7 @@ class ParallelModule(Mirror):
         super().__init__()
         graph, self._origin = core_of(plan.graph), origin_of(plan.graph)
         self._plan, self._groups, self._replicas = plan, groups, Replicas(channel, groups)
-        self._skeleton = Skeleton(module, self._origin)
+        self._skeleton = Skeleton(module, plan.graph)
         self._inputs, parameters = graph.inputs(), graph.parameters()
         by_value = {v.id: Storage(n, plan.core.spec(v.id), groups) for n, v in parameters.items()}
         self._storages = {name: by_value[value.id] for name, value in parameters.items()}
@@ -47,6 +46,7 @@ class ParallelModule(Mirror):
         self._modes: list[bool] = []
         mirror(module, self, self._distribute, self._replicas.differing)
         self._modes = modes_of(self)
+        self._hook_watch = HookWatch(module, self)
         self._register_state_dict_hook(ParallelModule._before_saving)
         self.register_load_state_dict_pre_hook(ParallelModule._before_loading)
 
@@ -77,10 +77,7 @@ class ParallelModule(Mirror):
     def _changes_since_capture(self) -> Iterator[Fault]:
         for setting in self._origin.python_settings:
             yield from setting.faults()
-        for name, child in list(self.named_modules())[1:]:
-            for hook in (hook for kind in _HOOKS for hook in getattr(child, kind).values()):
-                cause = f'this hook on "{name}" would not run, as a plan calls no submodule'
-                yield Fault(defining_line(hook), cause, "Register forward hooks before capture")
+        yield from self._hook_watch.faults()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         inputs, settings = split_arguments(self._origin.signature, args, kwargs)

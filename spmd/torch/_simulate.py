@@ -34,7 +34,9 @@ def _for_this_call(
     is_same = origin is not None and origin.describes(module) and origin.settings == settings
     is_whole = not any(constant.is_meta for constant in front_end.constants.values())
     is_current = is_same and is_whole and origin.suits(mode)
-    graph = plan.graph if is_current else build_graph(module, args, kwargs, mode.records_gradients)
+    graph = plan.graph
+    if not is_current:
+        graph = build_graph(module, args, kwargs, mode.records_gradients, plan.graph)
     refuse(origin_of(graph).faults, trains=False)
     try:
         return transfer(plan, graph, trains=False, may_differ=is_same)

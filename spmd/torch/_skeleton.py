@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from spmd._graph import Graph, front_end_of
 from spmd.torch import _example
 from spmd.torch._capture.build import build_graph
-from spmd.torch._capture.origin import CallMode, Origin, origin_of
+from spmd.torch._capture.origin import CallMode, origin_of
 from spmd.torch._capture.tape import storage_of
 from spmd.torch._faults import Fault, defining_line
 from spmd.torch._module import map_tensors, state_of
@@ -62,13 +62,14 @@ def _with_tensors(
 
 
 class Skeleton:
-    def __init__(self, module: torch.nn.Module, origin: Origin) -> None:
-        self._module, self._origin = _with_tensors(module, _on_meta), origin
+    def __init__(self, module: torch.nn.Module, graph: Graph) -> None:
+        self._module, self._graph = _with_tensors(module, _on_meta), graph
         self._originals = [weakref.ref(tensor) for tensor in state_of(module).values()]
 
     def capture(self, mode: CallMode, device: torch.device) -> Graph:
         """The caller is in that mode."""
-        origin, original = self._origin, self._origin.module()
+        origin = origin_of(self._graph)
+        original = origin.module()
         device_matters = mode.autocast is not None or origin.uses_autocast
         # The original serves where it can, since a closure reaches its tensors and not a copy's.
         if (
@@ -77,10 +78,10 @@ class Skeleton:
             and (origin.mode.device_type == device.type or not device_matters)
         ):
             with torch.inference_mode(False):
-                example = map_tensors(
+                args, kwargs = map_tensors(
                     lambda t: _example.like(t, origin.mode.device_type), origin.example
                 )
-            return build_graph(original, example[0], example[1], mode.records_gradients)
+            return build_graph(original, args, kwargs, mode.records_gradients, self._graph)
 
         fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
 
@@ -91,7 +92,7 @@ class Skeleton:
         with torch.inference_mode(False):
             module = _with_tensors(self._module, faked, lambda constant: constant.to(device))
             args, kwargs = map_tensors(faked, origin.example)
-        graph = build_graph(module, args, kwargs, mode.records_gradients)
+        graph = build_graph(module, args, kwargs, mode.records_gradients, self._graph)
         stale = {storage_of(t) for ref in self._originals if (t := ref()) is not None}
         if not stale.isdisjoint(map(storage_of, front_end_of(graph).constants.values())):
             origin_of(graph).faults[:] = [

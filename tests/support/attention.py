@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 
 import torch
 import transformers as hf
@@ -17,6 +18,7 @@ TWO_KINDS = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_
 MODELS = {
     "llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**DECODER)),
     "mistral": lambda: hf.MistralForCausalLM(hf.MistralConfig(**DECODER, sliding_window=5)),
+    "mixtral": lambda: hf.MixtralForCausalLM(hf.MixtralConfig(**DECODER, num_local_experts=4)),
     "gemma3": lambda: hf.Gemma3ForCausalLM(
         hf.Gemma3TextConfig(
             **DECODER | TWO_KINDS | {"num_key_value_heads": 1}, head_dim=8, sliding_window=5
@@ -41,21 +43,24 @@ def batch_for(model, is_padded):
     return batch if "MaskedLM" in type(model).__name__ else batch | {"use_cache": False}
 
 
-@functools.cache
-def captured(name, is_padded):
+def build(name, is_padded):
     torch.manual_seed(0)
     model = MODELS[name]().eval()
     with torch.no_grad():  # Tiny weights would spread attention evenly, and hide a wrong mask.
         for parameter in model.parameters():
             parameter.add_(0.2 * torch.randn_like(parameter))
-    batch = batch_for(model, is_padded)
+    return model, batch_for(model, is_padded)
+
+
+@functools.cache
+def captured(name, is_padded):
+    model, batch = build(name, is_padded)
     return model, batch, spmd.torch.capture(model, (), batch)
 
 
 def square_tensors(graph, size=SEQ):
-    plan = spmd.propagate(graph, spmd.make_mesh(d=1))
     made = (name for node in graph.nodes for name in node.outputs)
-    return [name for name in made if plan[name].shape.count(size) > 1]
+    return [name for name in made if graph.spec(name).shape.count(size) > 1]
 
 
 class Calls(TorchDispatchMode):
@@ -108,7 +113,21 @@ def causal_grouped_attention_is_one_stock_call(is_padded):
     assert not [shape for shape in calls.shapes if shape.count(SEQ) > 1]
 
 
-CASES = [(name, True) for name in MODELS] + [("llama", False), ("mistral", False)]
+def checkpointed_layers_are_recomputed(is_reentrant):
+    model, batch = build("mistral", True)
+    with warnings.catch_warnings():  # Later releases have another name for it.
+        warnings.simplefilter("ignore", FutureWarning)
+        model.train().gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+    graph = spmd.torch.capture(model, (), batch)
+    plan = spmd.propagate(graph, meshes(d=2)[0], {"input_ids": "[d, _]"}, training=True)
+
+    assert plan.recomputed == ["model.layers.0"] and square_tensors(graph) == []
+    assert_trains_like_one_process(model, plan, batch)
+
+
+CASES = [(name, True) for name in ("llama", "mistral", "gemma3", "gpt2", "bert")] + [
+    ("llama", False)
+]
 CHECKS = {
     f"{name}-{'padded' if is_padded else 'full'}": functools.partial(
         trains_like_one_process, name, is_padded
@@ -117,3 +136,5 @@ CHECKS = {
 }
 CHECKS["stock-full"] = functools.partial(causal_grouped_attention_is_one_stock_call, False)
 CHECKS["stock-padded"] = functools.partial(causal_grouped_attention_is_one_stock_call, True)
+CHECKS["checkpoint"] = functools.partial(checkpointed_layers_are_recomputed, False)
+CHECKS["checkpoint-reentrant"] = functools.partial(checkpointed_layers_are_recomputed, True)

@@ -4,9 +4,11 @@ traced.py        calls the module inside torch.export, under these watchers:
   tape.py          gradient flow and writes, as autograd sees them
   functions.py     hand-written backwards and reentrant checkpoints
       inner_autograd.py  what autograd runs inside such a backward
+  checkpoints.py   the regions that the model recomputes
   guards.py        hooks, `.data` and randomness
   side_effects.py  Python state, which python_state.py finds and holders.py reads
 aliases.py       keeps values shared, and gradients apart, across `detach`
+block_names.py   names the nodes of `no_grad` and autocast blocks
 export.py        runs the export, and explains its failures
 decompose.py     has PyTorch turn the ops into pure ones
 attention.py     makes attention causal and grouped again, through rewrite.py
@@ -14,4 +16,6 @@ attention.py     makes attention causal and grouped again, through rewrite.py
       diagonals.py     proves the band, from what constants.py works out
 importer.py      adds those to the graph
 build.py         runs all that, and records the graph's origin.py
+
+marks.py has what the earlier steps write on export's nodes for the later ones.
 """

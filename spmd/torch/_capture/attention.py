@@ -18,6 +18,8 @@ import torch
 from torch.fx import Node
 from torch.utils._python_dispatch import _disable_current_modes
 
+from spmd._graph import Graph
+from spmd._graph import Node as GraphNode
 from spmd._runtime.torch_attention import window_attention
 from spmd.torch._aten import aten
 from spmd.torch._capture.constants import COPIES, RESHAPES, Constants, family_of
@@ -26,6 +28,7 @@ from spmd.torch._capture.masks import Mask, Masks
 from spmd.torch._capture.rewrite import Rewrite, arguments_of, dtype_of, shape_of
 
 _ATTENTION = aten.scaled_dot_product_attention.default
+_STOCK_OP, _WINDOW_OP = "aten.scaled_dot_product_attention", "window_attention"
 
 
 @contextlib.contextmanager
@@ -160,14 +163,35 @@ class _Simplifier:
         return self.rewrite.add("grouped", node, node.target, operand, *node.args[1:], **kwargs)
 
 
-def simplify_attention(graph: torch.fx.Graph) -> Rewrite | None:
-    """A changed copy of the graph, or None if there is nothing to change."""
+def _is_as_exported(call: Node, node: GraphNode, graph: Graph) -> bool:
+    """Simplifying a call changes its op, or the shape of an operand."""
+    operands = map(arguments_of(call).get, ("query", "key", "value", "attn_mask"))
+    shapes = [list(shape_of(operand)) for operand in operands if operand is not None]
+    return node.op != _WINDOW_OP and shapes == [graph.spec(name).shape for name in node.inputs]
+
+
+def _unplanned(calls: list[Node], planned: Graph) -> list[Node]:
+    """Less the calls that `planned` has as they were exported, with their masks and repeats."""
+    nodes = [node for node in planned.nodes if node.op.startswith((_STOCK_OP, _WINDOW_OP))]
+    if len(nodes) != len(calls):
+        return calls
+    pairs = zip(calls, nodes, strict=True)
+    return [call for call, node in pairs if not _is_as_exported(call, node, planned)]
+
+
+def simplify_attention(graph: torch.fx.Graph, planned: Graph | None = None) -> Rewrite | None:
+    """A changed copy of the graph, or None if there is nothing to change.
+
+    A plan lays out and prices its own graph. So if a plan from an earlier release has a call with
+    its whole mask, that call stays as it is.
+    """
     if not graph.find_nodes(op="call_function", target=_ATTENTION):
         return None
     graph = copy.deepcopy(graph)
+    calls = graph.find_nodes(op="call_function", target=_ATTENTION)
+    calls = calls if planned is None else _unplanned(calls, planned)
     with _computing_on_the_cpu():
         simplifier = _Simplifier(graph)
-        calls = graph.find_nodes(op="call_function", target=_ATTENTION)
         changed = [node for node in calls if simplifier.simplify(node)]
     simplifier.rewrite.finish()
     return simplifier.rewrite if changed else None

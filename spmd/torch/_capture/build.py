@@ -119,8 +119,15 @@ def _gradient_faults(graph: Graph, findings: Findings, line: str) -> Iterator[Fa
                 yield Fault(written_at, cause, "Store a detached tensor", is_in_backward=True)
 
 
-def build_graph(module: torch.nn.Module, args: Any, kwargs: Any, has_grad: bool = True) -> Graph:
-    """`has_grad` is the grad mode to capture in, whichever the caller's is."""
+def build_graph(
+    module: torch.nn.Module,
+    args: Any,
+    kwargs: Any,
+    has_grad: bool = True,
+    planned: Graph | None = None,
+) -> Graph:
+    """`has_grad` is the grad mode to capture in, whichever the caller's is. `planned` is the graph
+    of the plan that is to run on the result."""
     signature = signature_of(module.forward)
     inputs, settings = split_arguments(signature, args, kwargs)
     _check_arguments(settings)
@@ -134,7 +141,7 @@ def build_graph(module: torch.nn.Module, args: Any, kwargs: Any, has_grad: bool 
 
     builder = GraphBuilder(type(module).__name__)
     parameters = _add_parameters(builder, module, findings.trains["parameter"])
-    rewrite = simplify_attention(program.graph)
+    rewrite = simplify_attention(program.graph, planned)
     made = Importer(builder, parameters, findings).run(program, findings.trains["input"], rewrite)
     graph = builder.build(dict(zip(_output_names(result), made, strict=True)))
     core, front_end = core_of(graph), front_end_of(graph)

@@ -63,7 +63,18 @@ def _called_ops(program: Any) -> set[Any]:
     return {n.target for m in modules for n in m.graph.nodes if n.op == "call_function"}
 
 
+def _interpret_autocast_blocks(program: Any) -> None:
+    """A block that is simply called gives all its nodes the call's metadata, in place of theirs."""
+    wrapper = torch.ops.higher_order.wrap_with_autocast
+    for owner in program.graph_module.modules():
+        is_graph = isinstance(owner, torch.fx.GraphModule)
+        for node in owner.graph.find_nodes(op="call_function", target=wrapper) if is_graph else ():
+            block = owner.get_submodule(node.args[4].target)
+            block.forward = torch.fx.Interpreter(block).run
+
+
 def decompose(program: Any) -> Any:
+    _interpret_autocast_blocks(program)
     table = {op: f for op, f in _aten_decompositions().items() if not contains_spmd_rule(str(op))}
     called = _called_ops(program)
     namespaces = {getattr(op, "namespace", "aten") for op in called}

@@ -16,6 +16,7 @@ from torch.autograd.function import FunctionCtx, _SingleLevelFunction
 from torch.fx import Node
 from torch.utils.checkpoint import CheckpointFunction
 
+from spmd.torch._capture.checkpoints import Checkpoints
 from spmd.torch._capture.inner_autograd import InnerAutograd
 from spmd.torch._capture.tape import Saving, Tape, is_grad_switch, storage_of
 from spmd.torch._faults import Fault, calling_line, defining_line
@@ -67,9 +68,12 @@ def _as_tuple(result: Any) -> tuple[Any, ...]:
 class Functions:
     """Each result goes by the number of its call, and its place among that call's results."""
 
-    def __init__(self, tape: Tape, unused_results: Collection[tuple[int, int]]) -> None:
+    def __init__(
+        self, tape: Tape, checkpoints: Checkpoints, unused_results: Collection[tuple[int, int]]
+    ) -> None:
         """Backward is given None for the `unused_results`, if it has asked for that."""
         self._tape, self._unused, self._calls = tape, unused_results, 0
+        self._checkpoints = checkpoints
         # Those for which it has asked, each as the edge by which autograd would reach it.
         self.optional_results: dict[tuple[int, int], tuple[Any, int]] = {}
         self.reentrant_line: str | None = None  # Of a reentrant checkpoint, if there is one.
@@ -99,8 +103,9 @@ class Functions:
         """A reentrant checkpoint passes gradients only if an argument takes one, and only from the
         tensors that it returns directly."""
         self.reentrant_line = calling_line()
-        records = any(isinstance(arg, torch.Tensor) and arg.requires_grad for arg in args)
-        with torch.set_grad_enabled(records and torch.is_grad_enabled()):
+        takes_gradient = any(isinstance(arg, torch.Tensor) and arg.requires_grad for arg in args)
+        records = takes_gradient and torch.is_grad_enabled()
+        with self._checkpoints.region() if records else torch.no_grad():
             result = run(*args)
         outputs = tuple(
             out if isinstance(out, torch.Tensor) else map_tensors(torch.Tensor.detach, out)

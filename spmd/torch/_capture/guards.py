@@ -17,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 from spmd.torch._capture.tape import Tape
 from spmd.torch._faults import Fault, calling_line, defining_line, frames, is_model_code
 
-_BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
-_TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+BACKWARD_HOOKS = ("_backward_hooks", "_backward_pre_hooks")
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _ACCUMULATING = (torch.autograd.backward, torch.Tensor.backward)
 _USE_A_FUNCTION = "Remove it, or move what it does into the backward of a torch.autograd.Function"
 DRAW_WITH_TORCH = (
@@ -28,7 +28,7 @@ DRAW_WITH_TORCH = (
 
 
 def _module_hooks(module: torch.nn.Module) -> Iterator[tuple[str, dict[int, Any]]]:
-    for kind in _BACKWARD_HOOKS:
+    for kind in BACKWARD_HOOKS:
         yield "every module", getattr(torch.nn.modules.module, f"_global{kind}")
         for name, child in module.named_modules():
             yield f'the module "{name}"' if name else "the module", getattr(child, kind)
@@ -50,7 +50,7 @@ def hook_faults(module: torch.nn.Module) -> list[Fault]:
     return faults + [
         Fault(defining_line(hook), f'this hook on "{name}" would not run', remedy, True)
         for name, parameter in module.named_parameters()
-        for kind in _TENSOR_HOOKS
+        for kind in TENSOR_HOOKS
         for hook in (getattr(parameter, kind, None) or {}).values()
     ]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import re
 import warnings
@@ -15,20 +16,38 @@ from torch.utils import _pytree as pytree
 from spmd._core import DistTensorSpec, ShardingError, Value, contains_spmd_rule, get_spmd_rule
 from spmd._graph import Graph, GraphBuilder
 from spmd._runtime.torch_attention import window_attention
-from spmd.torch._aten import aten, fallback_call, op_name, rule_call
+from spmd.torch._aten import TYPE_CHECK, aten, fallback_call, op_name, rule_call
+from spmd.torch._capture.checkpoints import split_at_checkpoints
 from spmd.torch._capture.export import export_ops
 from spmd.torch._capture.functions import CUSTOM_BACKWARD, IDENTITY, untraceable
+from spmd.torch._capture.marks import is_added, naming_scope_of, own_name, scope_of
 from spmd.torch._capture.rewrite import Rewrite
-from spmd.torch._capture.traced import ROOT, Findings
+from spmd.torch._capture.traced import Findings
 from spmd.torch._faults import Fault, calling_line, format_line, is_model_code
 from spmd.torch._hand_written import HandWritten
 from spmd.torch._module import spec_of_tensor
 
 _NO_DATA = DistTensorSpec([0], dtype="f32")  # For a result that an op leaves out.
+_VIEWS = (aten.view.default, aten._unsafe_view.default)
 
 
-def _own_name(exported: str) -> str:
-    return exported.removeprefix(ROOT).removeprefix(".")
+def _stem(node: torch.fx.Node) -> str:
+    """What the node is called within its scope: "add" for aten.add.Tensor."""
+    if node.target in _VIEWS:
+        return "view"
+    if is_added(node):  # The model's own calls to `detach` keep their numbers.
+        return "stop_gradient"
+    namespace, *parts = op_name(node.target).split(".")
+    return parts[0] if parts else namespace
+
+
+def _joined(scope: str, stem: str) -> str:
+    return f"{scope}.{stem}" if scope else stem
+
+
+def _path(node: torch.fx.Node, stem: str) -> str:
+    """The node's name, less its number."""
+    return _joined(naming_scope_of(node), stem)
 
 
 class Importer:
@@ -40,19 +59,23 @@ class Importer:
         self._builder, self._parameters, self._findings = builder, parameters, findings
         self._values: dict[torch.fx.Node, Any] = {}
         self._hand_written: dict[str, HandWritten] = {}  # Equal layers share one.
+        self._other_names: list[tuple[str, Value]] = []
 
     def run(
         self, program: Any, inputs: Mapping[str, bool], rewrite: Rewrite | None = None
     ) -> list[Value]:
         """Gives the outputs. `inputs` has their names, and whether each takes a gradient."""
         rewrite = rewrite or Rewrite(program.graph)
-        nodes = [node for node in rewrite.graph.nodes if node not in rewrite.retired]
+        nodes = list(rewrite.graph.nodes)
         sources = self._add_sources(program, [n for n in nodes if n.op == "placeholder"], inputs)
-        for node in nodes:
-            if node.op == "get_attr":
-                self._values[node] = operator.attrgetter(node.target)(program.graph_module)
-            elif node.op == "call_function":
-                self._values[node] = self._add_call(node, rewrite.stems.get(node))
+        for node in rewrite.graph.find_nodes(op="get_attr"):
+            self._values[node] = operator.attrgetter(node.target)(program.graph_module)
+        calls = [node for node in nodes if node.op == "call_function"]
+        for is_checkpoint, part in split_at_checkpoints(calls):
+            with self._builder.recompute() if is_checkpoint else contextlib.nullcontext():
+                for node in part:
+                    self._import(node, rewrite)
+        self._add_names_by_scope()
         outputs = []
         values = self._resolve(nodes[-1].args[0])
         for value, output in zip(values, program.graph_signature.output_specs, strict=True):
@@ -76,11 +99,11 @@ class Importer:
                 value = builder.input(name, spec_of_tensor(node.meta["val"]), requires_grad=trains)
             elif source.kind == InputKind.TOKEN:  # It orders ops that have side effects.
                 value = builder.constant("token", _NO_DATA, torch.empty(0))
-            elif _own_name(source.target) in self._parameters:
-                value = self._parameters[_own_name(source.target)]
+            elif own_name(source.target) in self._parameters:
+                value = self._parameters[own_name(source.target)]
             elif source.kind == InputKind.CONSTANT_TENSOR:
                 constant = program.constants[source.target]
-                name = _own_name(source.target)
+                name = own_name(source.target)
                 value = builder.constant(name, spec_of_tensor(constant), constant)
             else:
                 user = next(iter(node.users), node)
@@ -90,28 +113,44 @@ class Importer:
             self._values[node] = sources[source.target or node.name] = value
         return sources
 
-    def _add_call(self, node: torch.fx.Node, stem: str | None) -> Any:
-        args, kwargs = self._resolve((node.args, node.kwargs))
-        if node.target is operator.getitem:
-            return args[0][args[1]]
-        if node.target is aten._assert_tensor_metadata.default:
-            return None
+    def _import(self, node: torch.fx.Node, rewrite: Rewrite) -> None:
         # Copies, and the spelling of views, depend on strides and so on the device. Leaving them
         # out lets a plan made on the meta device run the real module.
-        if node.target is aten.clone.default:
-            return args[0]
-        if node.target in (aten.view.default, aten._unsafe_view.default):
-            node.target, args = aten.view.default, (args[0], list(node.meta["val"].shape))
+        is_copy = node.target is aten.clone.default
+        if node.target is TYPE_CHECK:
+            if is_added(node):  # See block_names.py.
+                self._builder.retire(_path(node, "detach"), self._values.get(node.args[0]))
+        elif node in rewrite.retired:
+            if not is_copy:
+                stand_in = self._values.get(rewrite.stand_ins.get(node))
+                self._builder.retire(_path(node, _stem(node)), stand_in)
+        elif is_copy:
+            self._values[node] = self._values[node.args[0]]
+        elif node.target is operator.getitem:
+            results, index = self._resolve(node.args)
+            self._values[node] = results[index]
+        else:
+            stem = rewrite.stems.get(node) or _stem(node)
+            result = self._values[node] = self._add_call(node, _path(node, stem))
+            if scope_of(node) != naming_scope_of(node) and isinstance(result, Value):
+                self._other_names.append((_joined(scope_of(node), stem), result))
 
+    def _add_names_by_scope(self) -> None:
+        """A node named after its block also goes by its own scope, where that name is free."""
+        free = [(path, value) for path, value in self._other_names if path not in self._builder]
+        for path, value in free:
+            self._builder.retire(path, value)
+
+    def _add_call(self, node: torch.fx.Node, name: str) -> Any:
+        args, kwargs = self._resolve((node.args, node.kwargs))
+        if node.target in _VIEWS:
+            node.target, args = aten.view.default, (args[0], list(node.meta["val"].shape))
         op = op_name(node.target)
-        scope = _own_name(next(reversed(node.meta.get("nn_module_stack", {}).values()), ("",))[0])
-        stem = stem or op.split(".")[min(1, op.count("."))]
-        name = ".".join(filter(None, [scope, stem]))
         results, structure = pytree.tree_flatten(node.meta.get("val"))
         _check_static(node, name, results, self._findings.data_dependent_line)
         if all(result is None for result in results):
             return None
-        label: dict[str, Any] = {"name": name, "scope": scope, "line": _line(node)}
+        label: dict[str, Any] = {"name": name, "scope": scope_of(node), "line": _line(node)}
         if node.target is CUSTOM_BACKWARD:
             return self._add_custom_backward(label, *args)
         if node.target is window_attention:
@@ -128,7 +167,7 @@ class Importer:
             except (ShardingError, TypeError) as error:
                 if get_spmd_rule(op)._is_custom:
                     raise
-                warnings.warn(f"{error} The op will run replicated.", stacklevel=6)
+                warnings.warn(f"{error} The op will run replicated.", stacklevel=7)
 
         specs = [spec_of_tensor(result) for result in results if result is not None]
         call = fallback_call(node.target, args, kwargs)

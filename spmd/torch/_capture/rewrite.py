@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-_INHERITED = ("nn_module_stack", "stack_trace", "custom")
-_CHECK_OF_TYPE = torch.ops.aten._assert_tensor_metadata.default  # It is never imported.
+from spmd.torch._aten import TYPE_CHECK
+from spmd.torch._capture.marks import place_of
 
 
 def shape_of(node: Node) -> tuple[int, ...]:
@@ -46,7 +46,7 @@ class Rewrite:
             place = place.next
         with self.graph.inserting_before(place):
             node = self.graph.call_function(op, args, kwargs)
-        node.meta = {key: origin.meta[key] for key in _INHERITED if key in origin.meta}
+        node.meta = place_of(origin)
         examples, keywords = torch.fx.node.map_arg(
             (args, kwargs), lambda n: torch.empty(shape_of(n), dtype=dtype_of(n), device="meta")
         )
@@ -62,8 +62,6 @@ class Rewrite:
 
     def finish(self) -> None:
         """Retires the nodes that nothing reads any more."""
-        for node in self.graph.find_nodes(op="call_function", target=_CHECK_OF_TYPE):
-            self.graph.erase_node(node)
         for node in reversed(self._added):
             if not node.users:
                 self.graph.erase_node(node)
@@ -71,5 +69,6 @@ class Rewrite:
         for node in reversed(self.graph.nodes):
             is_aten = getattr(node.target, "namespace", None) == "aten"
             gives_tensor = isinstance(node.meta.get("val"), torch.Tensor)
-            if is_aten and gives_tensor and self.retired.issuperset(node.users):
+            readers = (user for user in node.users if user.target is not TYPE_CHECK)
+            if is_aten and gives_tensor and self.retired.issuperset(readers):
                 self.retired.add(node)

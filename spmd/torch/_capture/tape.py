@@ -17,8 +17,9 @@ from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.utils import _pytree as pytree
 
-from spmd.torch._aten import aten
-from spmd.torch._faults import Fault, calling_line, frames
+from spmd.torch._aten import TYPE_CHECK, aten
+from spmd.torch._capture.marks import mark_as_added, place_of
+from spmd.torch._faults import Fault, calling_line
 
 
 class Write(NamedTuple):
@@ -90,10 +91,6 @@ def is_grad_switch(node: Node) -> bool:
     return node.target is torch._C._set_grad_enabled
 
 
-def _is_in_checkpoint() -> bool:
-    return any(f.f_globals.get("__name__") == "torch.utils.checkpoint" for f in frames())
-
-
 class Tape:
     """A *family* is a tensor with its views, which autograd treats as one. A `detach` starts a new
     family in the same memory. A family *carries* if a gradient can reach a source through it."""
@@ -103,6 +100,7 @@ class Tape:
         self.graph: torch.fx.Graph = self._mode.tracer.graph
         self.faults: list[Fault] = []
         self.is_in_op = False  # PyTorch is running an op, as opposed to the model's own code.
+        self.is_in_checkpoint = False
         # While a hand-written backward is traced: what takes each op first.
         self.in_backward: Callable[..., Any] | None = None
         self.parents: dict[Node, Node] = {}  # What each view or `detach` shares its memory with.
@@ -134,7 +132,7 @@ class Tape:
             kwargs = kwargs or {}
             if self.is_in_op or op.namespace == "prim":
                 return dispatch(op, kinds, args, kwargs)
-            if op is aten._assert_tensor_metadata.default:  # Autocast may rightly change a dtype.
+            if op is TYPE_CHECK:  # Autocast may rightly change a dtype.
                 return None
 
             def record() -> Any:
@@ -167,6 +165,10 @@ class Tape:
             self._is_aside, self.writes = was_aside, writes
             nodes += self.nodes_after(start)
             self._discarded += nodes
+
+    def forward_nodes(self) -> list[Node]:
+        discarded = set(self._discarded)
+        return [node for node in self.graph.nodes if node not in discarded]
 
     def finish(self) -> None:
         """Leaves the graph with the forward pass alone, and no change of grad mode."""
@@ -230,9 +232,7 @@ class Tape:
         """A new op with the result type of `like`, and the scope and line of `origin`."""
         with self.graph.inserting_before(before):
             node = self.graph.call_function(op, args)
-        keys = ("nn_module_stack", "stack_trace", "torch_fn")
-        node.meta = {key: origin.meta[key] for key in keys if key in origin.meta}
-        node.meta["val"] = like.meta.get("val")
+        node.meta = place_of(origin) | {"val": like.meta.get("val")}
         return node
 
     def detached(self, node: Node, before: Node) -> Node:
@@ -243,6 +243,7 @@ class Tape:
 
     def _insert_detach(self, node: Node, before: Node) -> Node:
         detach = self.insert(before, aten.detach.default, node, like=node, origin=before)
+        mark_as_added(detach)
         self.parents[detach], self._carrying[detach] = node, False
         return detach
 
@@ -378,13 +379,13 @@ class Tape:
             self._carrying[self.family(target)] = True
         target, brings_gradient = self.first_node(target), flows and _requires_grad(tensor)
         self.writes.append(
-            Write(call, target, calling_line(), brings_gradient, _is_in_checkpoint())
+            Write(call, target, calling_line(), brings_gradient, self.is_in_checkpoint)
         )
         self._detached.clear()  # Each reader of the new values gets an alias of its own.
 
     def _add_saving(self, saved: set[int], operands: list[torch.Tensor], result: Any) -> None:
         unguarded: set[int] = set()
-        if _is_in_checkpoint():  # Backward runs the op again.
+        if self.is_in_checkpoint:  # Backward runs the op again.
             saved |= set(map(storage_of, operands))
             unguarded = saved & self._source_storages
         if saved:

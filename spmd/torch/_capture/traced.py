@@ -12,8 +12,11 @@ import torch
 
 from spmd._tree import signature_of
 from spmd.torch._capture.aliases import separate_aliases
+from spmd.torch._capture.block_names import keep_block_names
+from spmd.torch._capture.checkpoints import Checkpoints
 from spmd.torch._capture.functions import Backward, Functions
 from spmd.torch._capture.guards import Guards, without_backward_hooks
+from spmd.torch._capture.marks import ROOT
 from spmd.torch._capture.python_state import PythonState
 from spmd.torch._capture.side_effects import side_effect_faults
 from spmd.torch._capture.tape import Tape, storage_of
@@ -21,7 +24,6 @@ from spmd.torch._exported import keeping_scopes
 from spmd.torch._faults import Fault, defining_line
 from spmd.torch._module import map_tensors, named_leaves, split_arguments, state_of
 
-ROOT = "captured_module"  # Export puts this before the module's own names.
 _GRAD_MODE_QUERIES = ("is_grad_enabled", "is_inference_mode_enabled", "requires_grad", "grad_fn")
 
 
@@ -93,7 +95,8 @@ class _Run:
         self._tape = Tape(self._sources, has_grad)
         self._tape.faults = findings.faults
         self._guards = Guards(self._tape)
-        self._functions = Functions(self._tape, set(findings.unused_results))
+        self._checkpoints = Checkpoints(self._tape)
+        self._functions = Functions(self._tape, self._checkpoints, set(findings.unused_results))
         self._line = defining_line(module.forward)
         # Autograd lets a call write to an argument that takes a gradient, unless that is a leaf.
         self._non_leaves = [name for name, tensor in given.items() if not tensor.is_leaf]
@@ -128,6 +131,7 @@ class _Run:
         findings.backwards = self._functions.backwards
         findings.asks_grad_mode = before.mentions(*_GRAD_MODE_QUERIES)
         findings.uses_autocast = tape.uses_autocast()
+        keep_block_names(tape, self._has_grad)
         tape.finish()
         separate_aliases(tape)
         return tuple(outputs)
@@ -148,6 +152,7 @@ class _Run:
             torch.set_grad_enabled(self._has_grad),
             without_backward_hooks(module),
             self._functions.watching(),
+            self._checkpoints.watching(),
             keeping_scopes(module),
             self._guards.watching(),
         ):

@@ -1,0 +1,54 @@
+"""What capture writes on export's nodes, under the few keys that decomposition passes on."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.fx import Node
+
+ROOT = "captured_module"  # Export puts this before the module's own names.
+CHECKPOINT = "ac_graph_id"  # The number of the checkpoint that a node is in.
+_PLACE = ("nn_module_stack", "stack_trace", "torch_fn", "custom", CHECKPOINT)
+_ADDED, _NAMING_SCOPE = "spmd_added", "spmd_naming_scope"
+
+
+def _mark(node: Node, key: str, value: str) -> None:
+    node.meta["custom"] = node.meta.get("custom", {}) | {key: value}
+
+
+def own_name(exported: str) -> str:
+    """The captured module's name for one of its parts."""
+    return exported.split(ROOT, 1)[-1].removeprefix(".")
+
+
+def place_of(node: Node) -> dict[str, Any]:
+    """The metadata that gives a new node this one's scope, line and checkpoint."""
+    place = {key: node.meta[key] for key in _PLACE if key in node.meta}
+    if "custom" in place:
+        place["custom"] = {key: value for key, value in place["custom"].items() if key != _ADDED}
+    return place
+
+
+def scope_of(node: Node) -> str:
+    """The path of the innermost module that made the node."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    return own_name(paths[-1]) if paths else ""
+
+
+def name_after(node: Node, other: Node) -> None:
+    _mark(node, _NAMING_SCOPE, scope_of(other))
+
+
+def naming_scope_of(node: Node) -> str:
+    """The path with which its name begins."""
+    return str(node.meta.get("custom", {}).get(_NAMING_SCOPE, scope_of(node)))
+
+
+def mark_as_added(node: Node) -> None:
+    """Says that capture made the node, and not the model."""
+    _mark(node, _ADDED, str(node.target))
+
+
+def is_added(node: Node) -> bool:
+    # Decomposition also copies a mark to the views that it rebuilds for the marked node.
+    return bool(node.meta.get("custom", {}).get(_ADDED) == str(node.target))
