@@ -37,7 +37,8 @@ def digest(tensor: torch.Tensor, most_elements: int | None = None, turn: int = 0
     return zlib.crc32(compact.view(torch.uint8).numpy())
 
 
-def _hashed(*parts: object) -> int:
+def digest_of_values(*parts: object) -> int:
+    """Of their text, so that it is the same in every process."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "big")
 
 
@@ -48,7 +49,9 @@ class Channel:
         self.processes, self._own = list(processes), dist.get_rank()
         _CHANNELS[tuple(processes)] += 1
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)  # The store may outlive a job.
-        self._prefix = f"spmd/{attempt}/{_hashed(processes):x}/{_CHANNELS[tuple(processes)]}"
+        self._prefix = (
+            f"spmd/{attempt}/{digest_of_values(processes):x}/{_CHANNELS[tuple(processes)]}"
+        )
         self._store = store or dist.distributed_c10d._get_default_store()
         self._round = 0
         self._claims: Mapping[str, Claim] = {}
@@ -67,7 +70,7 @@ class Channel:
         """
         self._round, self._claims = self._round + 1, claims
         number = sum(
-            _hashed(name, claim.digest)
+            digest_of_values(name, claim.digest)
             * (1 - len(claim.replicas) * (claim.replicas[0] == self._own))
             for name, claim in claims.items()
         )

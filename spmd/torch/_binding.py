@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,7 +16,8 @@ from spmd.torch._capture.build import build_graph
 from spmd.torch._capture.guards import hook_faults
 from spmd.torch._faults import refuse
 from spmd.torch._module import map_tensors, match_tensors, state_of
-from spmd.torch._transfer import attrs_of, transfer
+from spmd.torch._plan_digest import digest_of_plan
+from spmd.torch._transfer import transfer
 
 
 def _example_arguments(plan: PlanContents, device: torch.device) -> Any:
@@ -71,16 +71,6 @@ def _check(module: torch.nn.Module, plan: PlanContents, device_mesh: Any) -> Pla
     return transfer(plan, graph, trains)
 
 
-def _fingerprint(plan: PlanContents) -> int:
-    graph = core_of(plan.graph)
-    attrs = [attrs_of(graph, node) for node in range(len(graph.nodes()))]
-    specs = [(name, plan.core.spec(value)) for value, name in enumerate(graph.value_names())]
-    # The cluster's memory decides how early collectives start, and so their order.
-    program = [(i.opcode, i.reads) for i in (*plan.program.forward(), *plan.program.backward())]
-    summary = repr([specs, plan.collectives, attrs, program])
-    return int.from_bytes(hashlib.sha256(summary.encode()).digest()[:8], "big")
-
-
 def _first_problem(problems: Mapping[int, str | None]) -> str | None:
     return next((f"on rank {rank}, {text}" for rank, text in problems.items() if text), None)
 
@@ -96,7 +86,7 @@ def bind(
         problem = str(error)
     except Exception as error:  # The other ranks are waiting to hear from this one.
         problem = f"{type(error).__name__}: {error}"
-    channel.post({"plan": Claim(0 if problem else _fingerprint(plan), channel.processes)})
+    channel.post({"plan": Claim(0 if problem else digest_of_plan(plan), channel.processes)})
     if differing := channel.disagreements():
         elsewhere = _first_problem(channel.gather(problem))
         first, second = differing["plan"]

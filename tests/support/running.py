@@ -19,9 +19,10 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 import spmd
-from spmd._runtime.shards import Block
+from spmd._runtime.shards import Extent
 from spmd.torch._exchange import follow, route
 from spmd.torch._groups import Groups
 from spmd.torch._verify import Traffic
@@ -152,6 +153,27 @@ def weights_that_part_in_training_give_a_warning(_):
 
     with pytest.warns(UserWarning, match='the trained weight "down.bias" differs between ranks'):
         model(**rows())
+
+
+class Unordered(Mlp):
+    """Makes two tables in an order that depends on the process, as a loop over a set does."""
+
+    def forward(self, x):
+        order = (2, 3) if dist.get_rank() % 2 else (3, 2)
+        tables = {step: (torch.arange(8.0) * step).cos() for step in order}
+        return (self.down(self.up(x * tables[2])) * tables[3]).sum()
+
+
+@check()
+def ranks_may_order_their_ops_differently_unless_they_would_exchange_other_tensors(_):
+    (mesh, devices), module, batch = meshes(dp=2, tp=2), Unordered(), {"x": rows()["x"]}
+    graph = spmd.torch.capture(module, (), batch)
+    plan = spmd.propagate(graph, mesh, FSDP, training=True)
+    gathered = {"mul": "[tp]", "mul_1": "[tp]", "cos": "[_]", "cos_1": "[_]"}
+
+    assert_same_step(spmd.torch.parallelize(module, plan, devices), module, [batch, batch])
+    with pytest.raises(spmd.ShardingError, match="has another plan"):
+        spmd.torch.parallelize(module, spmd.propagate(graph, mesh, gathered), devices)
 
 
 @check()
@@ -346,12 +368,36 @@ def settings_changed_after_capture_are_honoured_or_refused(_):
     with mock.patch.object(module, "scale", 2.0), pytest.raises(spmd.ShardingError) as refusal:
         model(**rows())
     refusal.match(r"running\.py:\d+: self\.scale has changed")
+    for register, owner in (
+        (module.up.register_forward_hook, 'the original "up"'),
+        (module.register_forward_pre_hook, "the original"),
+        (module.up.register_full_backward_hook, 'the original "up"'),
+        (module.up.weight.register_hook, 'the original "up.weight"'),
+        (nn.modules.module.register_module_forward_hook, "every module"),
+    ):
+        with register(lambda *_: None), pytest.raises(spmd.ShardingError) as refusal:
+            model(**rows())
+        refusal.match(rf"running\.py:\d+: this hook on {owner} would not run")
+    with FlopCounterMode(display=False):  # Its hooks only watch.
+        model(**rows())
     model.up.register_forward_hook(lambda *_: None)
     with pytest.raises(spmd.ShardingError, match=r'running\.py:\d+: this hook on "up"'):
         model(**rows())
     module.scale = 3.0
     with pytest.raises(spmd.ShardingError, match="another graph"):
         spmd.torch.parallelize(module, plan, devices)
+
+
+@check()
+def a_hook_removed_after_parallelize_is_noticed(_):
+    (mesh, devices), module = meshes(dp=2, tp=2), Mlp()
+    with module.up.register_forward_hook(lambda _, __, y: 2 * y):
+        plan = spmd.propagate(spmd.torch.capture(module, (), rows()), mesh, DATA, training=True)
+        model = spmd.torch.parallelize(module, plan, devices)
+        model(**rows())
+
+    with pytest.raises(spmd.ShardingError, match='a hook on the original "up" has been removed'):
+        model(**rows())
 
 
 class Distilled(Mlp):
@@ -544,12 +590,15 @@ def every_reshard_is_right_on_a_mesh_that_is_a(kind, _):
             )
             if index == 0:
                 before, after = mesh.spec("i64[8, 12]{sum:dp,tp}"), plain
-            local = Block(before, groups.rank).take_from(values)
+            local = Extent(before, groups.rank).take_from(values)
             local = follow(route(groups, before._reduced, before), local)
 
             result = follow(route(groups, before, after), local)
 
-            assert torch.equal(result, Block(after, groups.rank).take_from(values)), (before, after)
+            assert torch.equal(result, Extent(after, groups.rank).take_from(values)), (
+                before,
+                after,
+            )
             kinds |= {c.kind for c in spmd.reshard_steps(before, after) if len(c.axes) == 2}
     assert kinds == {"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "permute"}
 
