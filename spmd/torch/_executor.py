@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from spmd._core import Instruction
 from spmd._runtime.execute import drawing, lower
+from spmd.torch._capture.tape import storage_of
 from spmd.torch._exchange import start
 from spmd.torch._groups import Group, Wait
 from spmd.torch._rank_program import LocalBackward, LocalOp, RankProgram
@@ -80,6 +81,23 @@ def _call(op: LocalOp, inputs: Sequence[torch.Tensor], seed: int | None) -> list
     raise RuntimeError(f"{local.op._name} issues more all-reduces than its rule declares")
 
 
+def _unshared(gradients: Slots, others: Iterable[torch.Tensor]) -> Slots:
+    """Optimizers write to gradients in place, so each needs memory of its own.
+
+    For y = a + b, autograd gives a and b the very tensor that it was given for y. The gradients of
+    one bucket share a storage too, but lie apart in it.
+    """
+    foreign = set(map(storage_of, others))
+    compact = {value: gradient.contiguous() for value, gradient in gradients.items()}
+    end = 0  # Of the last gradient that kept its memory.
+    for value, gradient in sorted(compact.items(), key=lambda item: item[1].data_ptr()):
+        if gradient.data_ptr() < end or storage_of(gradient) in foreign:
+            compact[value] = gradient.clone()
+        else:
+            end = gradient.data_ptr() + gradient.nbytes
+    return compact
+
+
 class _Entry(NamedTuple):
     """A tensor that enters a segment, and the slot to which its gradient is added."""
 
@@ -128,7 +146,10 @@ class Execution:
         slots.update((program.seeds[output], given) for output, given in gradients.items())
         absorbed = program.segments.absorbed
         self._run([instruction for instruction in program.backward if instruction not in absorbed])
-        return {value: slots[slot] for value, slot in program.gradients.items() if slot in slots}
+        found = {
+            value: slots.pop(slot) for value, slot in program.gradients.items() if slot in slots
+        }
+        return _unshared(found, others=[*gradients.values(), *slots.values()])
 
     def _run(self, instructions: Sequence[Instruction]) -> None:
         with torch.set_grad_enabled(self._trains):

@@ -58,13 +58,19 @@ class Wrapper:
         self._steps, self._placements = route(groups, spec, shown), to_placements(shown)
         self._shape = torch.Size(spec.shape)
         self._stride = torch.empty(self._shape, device="meta").stride()
+        self._dtensor_specs: dict[torch.dtype, Any] = {}
 
     def holds(self, tensor: Any) -> bool:
         """Whether a DTensor's local tensor is in this wrapper's spec."""
         return not self._steps and getattr(tensor, "placements", None) == self._placements
 
     def __call__(self, local: torch.Tensor) -> Any:
-        local = follow(self._steps, local).contiguous()
-        return DTensor.from_local(
+        local = follow(self._steps, local).contiguous().detach()
+        # from_local takes several times as long, most of it to make the same spec again.
+        if local.dtype in self._dtensor_specs:
+            return DTensor(local, self._dtensor_specs[local.dtype], requires_grad=False)
+        first = DTensor.from_local(
             local, self._device_mesh, self._placements, shape=self._shape, stride=self._stride
         )
+        self._dtensor_specs[local.dtype] = first._spec
+        return first

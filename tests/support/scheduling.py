@@ -188,12 +188,39 @@ def a_call_whose_backward_never_runs_is_freed_without_the_collector():
         gc.enable()
 
 
+class Sum(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = (torch.nn.Parameter(torch.randn(4, 4)) for _ in range(2))
+
+    def forward(self, x):
+        return self.a + self.b + x
+
+
+def gradients_that_are_one_tensor_in_autograd_are_stored_apart():
+    torch.manual_seed(0)
+    model, x, (mesh, device_mesh) = Sum(), torch.randn(4, 4), meshes(dp=2)
+    plan = spmd.propagate(spmd.torch.capture(model, (x,)), mesh, {"x": "[dp, _]"}, True)
+    parallel = spmd.torch.parallelize(model, plan, device_mesh)
+
+    for module in (parallel, model):
+        y = module(x)
+        seed = torch.ones_like(y)
+        y.backward(seed)
+        module(x).backward(seed)
+        torch.nn.utils.clip_grad_norm_(module.parameters(), 0.5)
+        assert whole(seed).eq(1).all()
+
+    assert_same_state(parallel, model)
+
+
 CHECKS = {
     check.__name__: check
     for check in (
         the_next_gather_and_the_last_reduction_run_beside_each_layer,
         with_no_memory_to_spare_nothing_is_in_flight_at_the_peak,
         any_outputs_take_gradients,
+        gradients_that_are_one_tensor_in_autograd_are_stored_apart,
         an_output_that_the_plan_did_not_expect_costs_one_more_forward_pass_once,
         a_retained_graph_gives_its_gradients_again_with_the_same_dropout,
         forward_is_not_run_again_on_what_has_changed,
