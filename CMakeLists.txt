@@ -24,7 +24,8 @@ if(NOT MSVC)
                               PROPERTIES COMPILE_OPTIONS -O3)
 endif()
 if(SPMD_SANITIZE)
-  set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1 -D_GLIBCXX_ASSERTIONS")
+  # Instrumented code takes far longer to compile at -O1 than at -Og.
+  set(CMAKE_CXX_FLAGS_RELEASE "-Og -g1 -D_GLIBCXX_ASSERTIONS")
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
 endif()
@@ -49,17 +50,23 @@ if(SPMD_PYTHON)
   pybind11_add_module(_core ${binding_sources})
   target_link_libraries(_core PRIVATE spmd_core)
   install(TARGETS _core LIBRARY DESTINATION spmd)
-else()
-  include(CMakePackageConfigHelpers)
-  write_basic_package_version_file(spmdConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
-  file(WRITE ${PROJECT_BINARY_DIR}/spmdConfig.cmake [[
+endif()
+
+# The C++ library. A build of the Python module installs it only when given `--component core`.
+set(component COMPONENT core)
+if(SPMD_PYTHON)
+  list(APPEND component EXCLUDE_FROM_ALL)
+endif()
+include(CMakePackageConfigHelpers)
+write_basic_package_version_file(spmdConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+file(WRITE ${PROJECT_BINARY_DIR}/spmdConfig.cmake [[
 include(CMakeFindDependencyMacro)
 find_dependency(Threads)
 include(${CMAKE_CURRENT_LIST_DIR}/spmdTargets.cmake)
 ]])
-  install(TARGETS spmd_core EXPORT spmdTargets ARCHIVE DESTINATION lib)
-  install(EXPORT spmdTargets NAMESPACE spmd:: DESTINATION lib/cmake/spmd)
-  install(FILES ${PROJECT_BINARY_DIR}/spmdConfig.cmake ${PROJECT_BINARY_DIR}/spmdConfigVersion.cmake
-          DESTINATION lib/cmake/spmd)
-  install(DIRECTORY csrc/ DESTINATION include/spmd FILES_MATCHING PATTERN "*.h" PATTERN bindings EXCLUDE)
-endif()
+install(TARGETS spmd_core EXPORT spmdTargets ARCHIVE DESTINATION lib ${component})
+install(EXPORT spmdTargets NAMESPACE spmd:: DESTINATION lib/cmake/spmd ${component})
+install(FILES ${PROJECT_BINARY_DIR}/spmdConfig.cmake ${PROJECT_BINARY_DIR}/spmdConfigVersion.cmake
+        DESTINATION lib/cmake/spmd ${component})
+install(DIRECTORY csrc/ DESTINATION include/spmd ${component}
+        FILES_MATCHING PATTERN "*.h" PATTERN bindings EXCLUDE)
