@@ -1,9 +1,9 @@
 // Each mesh axis has to get from one role to another, and each pair of roles has its step:
 //
 //   from \ to    replicated   cut              partial
-//   replicated                slice            pad
-//   cut          all_gather   all_to_all       pad
-//   partial      all_reduce   reduce_scatter   (all_reduce, then pad, if the op differs)
+//   replicated                slice            to_partial
+//   cut          all_gather   all_to_all       to_partial
+//   partial      all_reduce   reduce_scatter   (all_reduce, then to_partial, if the op differs)
 //
 // If all cuts are even and no axis waits for the place of another, the best order is fixed: shrink
 // the shard first and grow it last. Otherwise a depth-first search tries the other orders.
@@ -44,7 +44,7 @@ class Router {
     const Layout& layout;
     Traffic spent;
     StepKind last;
-    const State* start = nullptr;  // Of that step.
+    const State* start = nullptr;  // The state that the step began from.
   };
 
   bool IsUneven(int dim) const { return uneven_dims_ >> dim & 1; }
@@ -197,13 +197,13 @@ class Router {
     return false;
   }
 
-  bool Pad(const State& at, AxisSet axes) {
+  bool ToPartial(const State& at, AxisSet axes) {
     if (axes.empty() || (!at.layout.partial.empty() && at.layout.op != goal_.op)) return false;
     Layout next = at.layout;
     const AxisSet uncut = axes - at.layout.cut_axes();
-    const AxisSet padded = uncut | RemoveCuts(next, axes);
-    next.SetPartial(next.partial | padded, goal_.op);
-    return Go(at, StepKind::kToPartial, padded, next);
+    const AxisSet changed = uncut | RemoveCuts(next, axes);
+    next.SetPartial(next.partial | changed, goal_.op);
+    return Go(at, StepKind::kToPartial, changed, next);
   }
 
   // Hands whole shards round so that `axes` reach their goal. To make the shards match, axes that
@@ -238,13 +238,15 @@ class Router {
     const AxisSet to_cut = goal_.cut_axes() & unsettled, to_partial = goal_.partial & unsettled;
     if (Slice(at, to_cut - cut - partial)) return;
 
-    Layout both = layout;
-    if (AddGoalCuts(both, to_cut) == to_cut &&
-        (ReduceScatter(at, partial & to_cut) || AllToAll(at, cut & to_cut) ||
-         AllReduce(at, partial - to_cut) || AllGather(at, cut - to_cut - to_partial) ||
-         Pad(at, to_partial)) &&
-        !uneven_dims_) {
-      return;
+    // If no axis waits for the place of another, take the first step of the fixed order that
+    // applies. With even cuts, no other route is better.
+    Layout with_goal_cuts = layout;
+    if (AddGoalCuts(with_goal_cuts, to_cut) == to_cut) {
+      const bool has_stepped = ReduceScatter(at, partial & to_cut) || AllToAll(at, cut & to_cut) ||
+                               AllReduce(at, partial - to_cut) ||
+                               AllGather(at, cut - to_cut - to_partial) ||
+                               ToPartial(at, to_partial);
+      if (has_stepped && !uneven_dims_) return;
     }
 
     // Ties go to the earlier move.
@@ -253,7 +255,7 @@ class Router {
     AllToAll(at, cut & to_cut);
     AllReduce(at, partial - to_cut);
     if (!(partial & to_cut).empty()) AllReduce(at, partial);
-    Pad(at, cut & to_partial);
+    ToPartial(at, cut & to_partial);
     if (cut.size() > 1) {
       for (int axis : cut) AllGather(at, AxisSet::Of(axis));
     }
@@ -304,7 +306,8 @@ std::optional<StepKind> DirectStep(const TensorType& type, const Layout& from, c
     return from.partial.contains(axis) ? std::nullopt : std::optional(StepKind::kToPartial);
   }
   if (from.partial.contains(axis)) return after ? StepKind::kReduceScatter : StepKind::kAllReduce;
-  return !before ? StepKind::kSlice : after ? StepKind::kAllToAll : StepKind::kAllGather;
+  if (!before) return StepKind::kSlice;
+  return after ? StepKind::kAllToAll : StepKind::kAllGather;
 }
 
 }  // namespace

@@ -56,8 +56,11 @@ void LinearInAll(SignatureBuilder& sig, const OpCall& op, ReduceOps ops) {
 void MaskedOutput(SignatureBuilder& sig, const OpCall& op, int index, const char* name,
                   const Factors& dims) {
   const Ints mask = op.IntList("output_mask");
-  index < mask.size() && mask[index] ? sig.Output(name, dims)
-                                     : sig.Placeholder(name, {0}, op.inputs()[0].dtype());
+  if (index < mask.size() && mask[index]) {
+    sig.Output(name, dims);
+  } else {
+    sig.Placeholder(name, {0}, op.inputs()[0].dtype());
+  }
 }
 
 Factor Rows(SignatureBuilder& sig, const Operand& table, int dim) {
@@ -79,20 +82,21 @@ void CheckIndices(const OpCall& op, const Operand& indices) {
 
 DType ResultType(const OpCall& op) {
   // Tensors with dims outrank 0-d ones, which outrank numbers, unless those are of a higher class.
-  std::optional<DType> tiers[3];
-  const auto join = [&](int tier, DType dtype) {
+  enum Tier { kTensor, kScalarTensor, kNumber, kTierCount };
+  std::optional<DType> tiers[kTierCount];
+  const auto join = [&](Tier tier, DType dtype) {
     tiers[tier] = Promote(tiers[tier].value_or(dtype), dtype);
   };
   for (const Operand& input : op.inputs()) {
     if (input.dtype() == DType::kUnknown) return DType::kUnknown;
-    join(input.rank() == 0, input.dtype());
+    join(input.rank() == 0 ? kScalarTensor : kTensor, input.dtype());
   }
   for (int i = 0; i < std::ssize(op.schema().params); ++i) {
     if (op.schema().params[i].type != ParamType::kOperand) continue;
-    if (std::holds_alternative<bool>(op.attr(i))) join(2, DType::kBool);
-    if (std::holds_alternative<int64_t>(op.attr(i))) join(2, DType::kI64);
-    if (std::holds_alternative<double>(op.attr(i))) join(2, DType::kF32);
-    if (std::holds_alternative<Complex>(op.attr(i))) join(2, DType::kC64);
+    if (std::holds_alternative<bool>(op.attr(i))) join(kNumber, DType::kBool);
+    if (std::holds_alternative<int64_t>(op.attr(i))) join(kNumber, DType::kI64);
+    if (std::holds_alternative<double>(op.attr(i))) join(kNumber, DType::kF32);
+    if (std::holds_alternative<Complex>(op.attr(i))) join(kNumber, DType::kC64);
   }
   DType result = DType::kUnknown;
   for (const std::optional<DType>& tier : tiers) {

@@ -47,7 +47,8 @@ Signature SoftmaxCrossEntropy(const OpCall& op) {
   const Factor classes = dims[axis];
 
   sig.Input(x, dims);
-  sig.Input(label, is_soft ? dims : label.rank() == batch.size() ? batch : per_sample);
+  const Factors& hard_label_dims = label.rank() == batch.size() ? batch : per_sample;
+  sig.Input(label, is_soft ? dims : hard_label_dims);
   if (use_softmax) {
     sig.Output("softmax", dims, x.dtype());
   } else {
@@ -110,14 +111,21 @@ Signature ClassLoss(const OpCall& op, Scores scores) {
   const Factors dims = samples.Inserting(axis, classes);
 
   sig.Input(x, dims);
-  sig.Input(label, is_soft ? dims : label.rank() == 1 && !axis ? Factors{sig.Whole(1)} : samples);
+  if (is_soft) {
+    sig.Input(label, dims);
+  } else if (x.rank() == 1 && label.rank() == 1) {  // A lone sample's label may have shape [1].
+    sig.Input(label, {sig.Whole(1)});
+  } else {
+    sig.Input(label, samples);
+  }
   if (op.has_input("weight")) sig.Input("weight", {classes});
   const DType dtype = is_soft ? ResultType(op) : x.dtype();
   sig.Output("loss", reduction ? Factors() : samples, dtype);
   CombineClasses(sig, classes, samples, scores, is_soft ? 1 : 2 * op.has_input("weight"), dtype);
   if (reduction == kMean && !is_soft) {
-    sig.AllReduce("the count of labels", samples, {}, kSum, StatisticType(x.dtype())).is_constant =
-        true;
+    Statistic& count =
+        sig.AllReduce("the count of labels", samples, {}, kSum, StatisticType(x.dtype()));
+    count.is_constant = true;
   }
   if (!is_soft) sig.cost().saves = OpCost::kIndices;
   if (scores == kLogits) sig.SavesCopy(x, x.dtype());  // The log-probabilities.

@@ -78,7 +78,8 @@ Signature Contract(const OpCall& op, std::string equation) {
   SignatureBuilder sig(op);
   std::map<int, Factor> factors;
   for (const auto& [letter, use] : uses) {
-    const FactorKind kind = use.is_diagonal ? kWhole : result.contains(letter) ? kMap : kReduce;
+    FactorKind kind = result.contains(letter) ? kMap : kReduce;
+    if (use.is_diagonal) kind = kWhole;
     factors[letter] =
         sig.Add(letter < 0 ? "batch" : Cat(static_cast<char>(letter)), kind, use.size);
   }

@@ -102,10 +102,16 @@ Signature ByCoordinates(const OpCall& op) {
   const Factors picked = sig.Add("index", adds ? kReduce : kMap, index.shape().drop_back());
   const Factors slices = {picked, dims.from(static_cast<int>(depth))};
   sig.Input(index, {picked, sig.Whole(depth)});
-  adds ? sig.Addend(x, dims) : sig.Input(x, dims);
-  if (adds) sig.Input("updates", slices);
-  sig.Output("out", adds ? dims : slices, x.dtype());
-  sig.LinearIn({adds ? "updates" : "x"});
+  if (adds) {
+    sig.Addend(x, dims);
+    sig.Input("updates", slices);
+    sig.Output("out", dims, x.dtype());
+    sig.LinearIn({"updates"});
+  } else {
+    sig.Input(x, dims);
+    sig.Output("out", slices, x.dtype());
+    sig.LinearIn({x});
+  }
   return sig.Build();
 }
 

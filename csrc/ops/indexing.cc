@@ -29,7 +29,11 @@ AdvancedIndex::AdvancedIndex(SignatureBuilder& sig, const OpCall& op, FactorKind
   x = WholeAlong(sig, source.shape(), indexed);
   const Factors dims = sig.Add("index", has_mask ? kWhole : kind, picked);
   for (const Operand& index : indices) {
-    IsMask(index) ? sig.WholeInput(index) : sig.BroadcastInput(index, dims);
+    if (IsMask(index)) {
+      sig.WholeInput(index);
+    } else {
+      sig.BroadcastInput(index, dims);
+    }
   }
   const bool are_adjacent = indexed.back() - indexed[0] + 1 == indexed.size();
   first_dim = are_adjacent ? static_cast<int>(indexed[0]) : 0;

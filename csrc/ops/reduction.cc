@@ -89,7 +89,8 @@ Signature LogSumExp(const OpCall& op) {
 Signature VectorNorm(const OpCall& op) {
   const double order = op.Number("ord", 2);
   const bool is_plain = order == 0 || order == 1 || std::isinf(order);
-  Reducing r(op, is_plain ? kReduce : kStat, !std::isinf(order) ? kSum : order > 0 ? kMax : kMin);
+  const ReduceOp extremum = order > 0 ? kMax : kMin;
+  Reducing r(op, is_plain ? kReduce : kStat, std::isinf(order) ? extremum : kSum);
   const DType dtype = RealPart(op.Get("dtype", r.dtype));
   r.sig.Output("out", r.left, dtype);
   if (!is_plain) {
@@ -129,7 +130,11 @@ Signature Histogram(const OpCall& op) {
 Signature AllEqual(const OpCall& op) {
   const bool can_match = ShapesAgree(op.input("x").shape(), op.input("other").shape());
   Reducing r(op, can_match ? kReduce : kWhole, kMin);
-  can_match ? r.sig.Input("other", r.axes) : r.sig.WholeInput("other");
+  if (can_match) {
+    r.sig.Input("other", r.axes);
+  } else {
+    r.sig.WholeInput("other");
+  }
   r.sig.Output("out", {}, DType::kBool);
   return r.sig.Build();
 }

@@ -13,6 +13,7 @@ namespace {
 // The search settles one axis after another and keeps this many strategies between axes. That is
 // all of them for three axes, and bounds the work for more.
 constexpr size_t kBeamWidth = 256;
+// How many reshards of inputs one search remembers the cost of.
 constexpr int kMostMoves = 256;
 // In training a tensor moves once each way, but a weight is also gathered again for backward.
 constexpr double kRegatheringFactor = 1.5;
@@ -20,11 +21,12 @@ constexpr double kRegatheringFactor = 1.5;
 // Less is better, field by field.
 struct Score {
   Traffic traffic;
-  int padded_axes = 0;  // Inputs made partial only to join another that is.
+  int to_partial_axes = 0;  // Along which an input is made partial only to join another that is.
   int uneven_cuts = 0;
-  double bytes_now = 0;  // What is put off may never be needed.
-  int unmet_wants = 0;
-  int changed_axes = 0;
+  // The traffic without that of the outputs, whose reshards may turn out not to be needed.
+  double bytes_now = 0;
+  int unmet_output_axes = 0;  // Along which an output differs from its constraint.
+  int changed_input_axes = 0;
 
   friend auto operator<=>(const Score&, const Score&) = default;
 };
@@ -67,9 +69,9 @@ std::optional<Strategy> AsGiven(const Signature& sig, const Mesh& mesh,
   return strategy;
 }
 
-// Whether, along those axes, an output is left partial or a stored weight takes it from the cut
-// that is wanted. That is legal only by chance, so the strategy has to prove itself against the
-// others.
+// Whether, along an axis that only stores weights, an output is partial or lacks its wanted cut.
+// A fully sharded weight may fit its op as it lies, say cut along a matmul's inner dim. That moves
+// no input, yet gathering the weight is often cheaper, so the search must compare the two.
 bool StraysAlongStorageAxes(const Signature& sig, const Strategy& strategy,
                             const Constraints& constraints) {
   if (constraints.storage_axes.empty()) return false;
@@ -77,15 +79,16 @@ bool StraysAlongStorageAxes(const Signature& sig, const Strategy& strategy,
     const Layout made = OutputLayout(sig, static_cast<int>(i), strategy);
     const Layout& wanted = constraints.outputs[i].layout;
     AxisSet astray = made.partial;
-    if (!constraints.stored_inputs.empty())
+    if (!constraints.stored_inputs.empty()) {
       astray |= DifferingAxes(made, wanted) & wanted.cut_axes();
+    }
     if (!(astray & constraints.storage_axes).empty()) return true;
   }
   return false;
 }
 
-// Slicing the inputs is free, so an operand may as well have those of `layout`'s cuts that lead to
-// no collective.
+// Adds to the strategy those of `layout`'s cuts of the operand that need no collective. They cost
+// nothing, since each rank can slice its inputs locally.
 void SliceToward(const Signature& sig, const Mesh& mesh, const OperandInfo& operand,
                  const Layout& layout, Strategy& strategy) {
   AxisSet axes;
@@ -147,7 +150,8 @@ class Search {
   }
 
  private:
-  // That a weight must be gathered anyway is no reason to undo its cuts along the other axes.
+  // A stored weight is gathered along the storage axes only. Every strategy must keep its cuts
+  // along the others, such as those of tensor parallelism.
   void FindRequiredCuts() {
     for (int input : constraints_.stored_inputs) {
       Layout gathered = *constraints_.inputs[input];
@@ -167,9 +171,11 @@ class Search {
       for (const Cut& given : layout.cuts) {
         const std::optional<Cut> cut = ToFactor(sig_, operand, given);
         if (cut && cut->axis == axis) {
-          const bool nested = outer && outer->dim == cut->dim;
-          const int64_t pieces = nested ? Pieces({&*outer, 1}, mesh_) : 1;
-          add({Role::kCut, cut->dim, std::max<int64_t>(1, cut->blocks / pieces)});
+          // Offer the cut with the stride that the operand gives it, and with none.
+          const bool is_nested = outer && outer->dim == cut->dim;
+          const int64_t outer_pieces = is_nested ? Pieces({&*outer, 1}, mesh_) : 1;
+          const int64_t stride = std::max<int64_t>(1, cut->blocks / outer_pieces);
+          add({Role::kCut, cut->dim, stride});
           add({Role::kCut, cut->dim});
           seen_.push_back({cut->dim, axis});
         }
@@ -196,6 +202,7 @@ class Search {
     }
   }
 
+  // Keeps the `kBeamWidth` best strategies.
   void Narrow(std::vector<Strategy>& beam) const {
     if (beam.size() <= kBeamWidth) return;
     std::vector<std::pair<Score, size_t>> ranked;
@@ -235,7 +242,7 @@ class Search {
       } else {
         const Layout goal = Complete(constraints_.outputs[i], made, sig_.outputs[i].type.shape);
         score.traffic += ReshardTraffic(sig_.outputs[i].type, made, goal, mesh_);
-        score.unmet_wants += DifferingAxes(made, goal).size();
+        score.unmet_output_axes += DifferingAxes(made, goal).size();
       }
     }
     for (int i = 0; i < sig_.inputs.size(); ++i) {
@@ -253,24 +260,24 @@ class Search {
       score.traffic += move;
       score.bytes_now += move.bytes;
       if (!sig_.inputs[i].is_addend) {
-        score.padded_axes += (needed.partial - constraints_.inputs[i]->partial).size();
+        score.to_partial_axes += (needed.partial - constraints_.inputs[i]->partial).size();
       }
-      score.changed_axes += DifferingAxes(*constraints_.inputs[i], needed).size();
+      score.changed_input_axes += DifferingAxes(*constraints_.inputs[i], needed).size();
     }
     return score;
   }
 
-  // Whether it leaves ranks with nothing to do, by cuts that are not settled already.
+  // Whether the strategy leaves ranks with nothing to do, by a cut that no operand asks for.
   bool ChoosesToIdle(const Strategy& strategy) const {
     return std::ranges::any_of(strategy.factors.cuts, [&](const Cut& cut) {
       return LeavesRanksIdle(sig_.factors[cut.dim].size, strategy.factors.CutsOf(cut.dim), mesh_) &&
-             !IsSettled(cut);
+             !IsAskedFor(cut);
     });
   }
 
   // Whether an output is wanted with this cut, or some input has it and no other that has the
   // factor uses the axis differently.
-  bool IsSettled(const Cut& cut) const {
+  bool IsAskedFor(const Cut& cut) const {
     for (size_t i = 0; i < constraints_.outputs.size(); ++i) {
       const Cut* wanted = constraints_.outputs[i].layout.Find(cut.axis);
       if (wanted && ToFactor(sig_, sig_.outputs[i], *wanted) == cut) return true;
@@ -285,7 +292,8 @@ class Search {
     return is_given;
   }
 
-  // On several axes, many strategies need an input in the same layout.
+  // The cost of resharding an input. It is remembered, since on a mesh of several axes many
+  // strategies need that input in the same layout.
   Traffic MoveTraffic(int input, const Layout& needed) const {
     const Layout& given = *constraints_.inputs[input];
     if (mesh_.ndim() == 1 || given == needed) {

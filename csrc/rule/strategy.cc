@@ -125,7 +125,8 @@ void TryCarry(const Signature& sig, Strategy& strategy, int input, const Layout&
 
 void Adopt(const Signature& sig, Strategy& strategy, const OperandInfo& operand,
            const Layout& layout, const Mesh& mesh, AxisSet axes) {
-  int refused = -1;  // Inner cuts would be left strided without the outer one.
+  // Once a cut of a factor is refused, so are the cuts inside it, which would be left strided.
+  int refused = -1;
   for (const Cut& given : layout.cuts) {
     const std::optional<Cut> cut = ToFactor(sig, operand, given);
     if (!cut || cut->dim == refused) continue;
@@ -194,6 +195,7 @@ void Extend(const Signature& sig, const Strategy& strategy, int axis, const Role
     const int first = static_cast<int>(cuts.data() - layout.cuts.data());
     const int count = static_cast<int>(cuts.size());
     if (Pieces(cuts, mesh) > kMaxElements / role.stride / mesh.size(axis)) continue;
+    // The new cut may go at any depth among the factor's cuts, innermost first.
     for (int depth = count; depth >= 0; --depth) {
       auto& extended = out.emplace_back(strategy).factors.cuts;
       for (int i = depth; i < count; ++i) {
