@@ -6,63 +6,92 @@ namespace spmd::python {
 namespace {
 
 constexpr int kDeepestNesting = 3;
-constexpr int kLongestKey = 512;
 
 enum Tag : int64_t { kNone, kFalse, kTrue, kInt, kFloat, kStr, kList, kDict, kSpec };
 
 }  // namespace
 
-void CallKey::Add(const PySpec& spec) {
-  const Layout& layout = spec.attr.layout;
-  AddWord(kSpec | spec.type.rank() << 8 | layout.rank << 16 | layout.cuts.size() << 24 |
-          static_cast<int64_t>(spec.type.dtype) << 32 | static_cast<int64_t>(layout.op) << 40 |
-          static_cast<int64_t>(layout.partial.bits()) << 44);
-  AddWord(reinterpret_cast<intptr_t>(spec.attr.mesh.get()));
-  words_.append(spec.type.shape);
-  for (const Cut& cut : layout.cuts) {
-    AddWord(cut.dim << 8 | cut.axis);
-    AddWord(cut.blocks);
-  }
+template <class... Words>
+bool CallKey::AddWords(Words... words) {
+  if (!HasRoomFor(sizeof...(words))) return false;
+  int64_t* next = words_.data() + size_;
+  size_ += sizeof...(words);
+  ((*next++ = static_cast<int64_t>(words)), ...);
+  return true;
 }
 
-bool CallKey::Add(py::handle value, int depth) {
-  PyObject* object = value.ptr();
-  if (depth > kDeepestNesting || words_.size() > kLongestKey) return false;
-  if (const PySpec* spec = As<PySpec>(value)) {
-    Add(*spec);
-  } else if (PyBool_Check(object) || value.is_none()) {
-    AddWord(value.is_none() ? kNone : object == Py_True ? kTrue : kFalse);
-  } else if (PyLong_CheckExact(object)) {
-    int overflow = 0;
-    AddWord(kInt);
-    AddWord(PyLong_AsLongLongAndOverflow(object, &overflow));
-    return !overflow;
-  } else if (PyFloat_CheckExact(object)) {
-    AddWord(kFloat);
-    AddWord(std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(object)));
-  } else if (PyUnicode_CheckExact(object)) {
-    if (PyUnicode_GET_LENGTH(object) > kLongestKey) return false;
-    const std::string_view text = ToText(value, "a str argument");
-    AddWord(kStr | std::ssize(text) << 8);
-    for (size_t at = 0; at < text.size(); at += sizeof(int64_t)) {
-      int64_t word = 0;
-      text.copy(reinterpret_cast<char*>(&word), sizeof(word), at);
-      AddWord(word);
-    }
-  } else if (IsListOrTuple(value)) {
-    const std::span<PyObject*> items(PySequence_Fast_ITEMS(object),
-                                     PySequence_Fast_GET_SIZE(object));
-    AddWord(kList | std::ssize(items) << 8);
-    return std::ranges::all_of(items, [&](py::handle item) { return Add(item, depth + 1); });
-  } else if (PyDict_CheckExact(object)) {
-    AddWord(kDict | PyDict_GET_SIZE(object) << 8);
-    for (const auto& [name, item] : py::reinterpret_borrow<py::dict>(value)) {
-      if (!Add(name, depth + 1) || !Add(item, depth + 1)) return false;
-    }
-  } else {
-    return false;
+inline bool CallKey::AddSpec(const PySpec& spec) {
+  const Layout& layout = spec.attr.layout;
+  const size_t count = 2 + spec.type.rank() + 2 * layout.cuts.size();
+  if (!HasRoomFor(count)) return false;
+  int64_t* next = words_.data() + size_;
+  size_ += count;
+  *next++ = kSpec | spec.type.rank() << 8 | layout.rank << 16 | layout.cuts.size() << 24 |
+            static_cast<int64_t>(spec.type.dtype) << 32 | static_cast<int64_t>(layout.op) << 40 |
+            static_cast<int64_t>(layout.partial.bits()) << 44;
+  *next++ = reinterpret_cast<intptr_t>(spec.attr.mesh.get());
+  for (int64_t size : spec.type.shape) *next++ = size;
+  for (const Cut& cut : layout.cuts) {
+    *next++ = cut.dim << 8 | cut.axis;
+    *next++ = cut.blocks;
   }
   return true;
+}
+
+bool CallKey::AddText(py::handle value) {
+  // Its length in characters comes first, so that a long text is never encoded.
+  if (!HasRoomFor(PyUnicode_GET_LENGTH(value.ptr()))) return false;
+  const std::string_view text = ToText(value, "a str argument");
+  if (!AddWords(kStr | std::ssize(text) << 8)) return false;
+  for (size_t at = 0; at < text.size(); at += sizeof(int64_t)) {
+    int64_t word = 0;
+    text.copy(reinterpret_cast<char*>(&word), sizeof(word), at);
+    if (!AddWords(word)) return false;
+  }
+  return true;
+}
+
+inline bool CallKey::AddAttr(py::handle value, int depth) {
+  PyObject* const object = value.ptr();
+  if (PyBool_Check(object)) return AddWords(object == Py_True ? kTrue : kFalse);
+  if (value.is_none()) return AddWords(kNone);
+  if (PyLong_CheckExact(object)) {
+    int overflow = 0;
+    const int64_t number = PyLong_AsLongLongAndOverflow(object, &overflow);
+    return !overflow && AddWords(kInt, number);
+  }
+  if (PyFloat_CheckExact(object)) {
+    return AddWords(kFloat, std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(object)));
+  }
+  if (PyUnicode_CheckExact(object)) return AddText(value);
+  if (depth == kDeepestNesting) return false;
+  if (IsListOrTuple(value)) {
+    const std::span<PyObject*> items(PySequence_Fast_ITEMS(object),
+                                     PySequence_Fast_GET_SIZE(object));
+    return AddWords(kList | std::ssize(items) << 8) && AddAll(items, depth + 1);
+  }
+  if (!PyDict_CheckExact(object) || !AddWords(kDict | PyDict_GET_SIZE(object) << 8)) return false;
+  for (const auto& [name, item] : py::reinterpret_borrow<py::dict>(value)) {
+    if (!AddAll(std::array{name.ptr(), item.ptr()}, depth + 1)) return false;
+  }
+  return true;
+}
+
+bool CallKey::AddAll(std::span<PyObject* const> values, int depth) {
+  for (py::handle value : values) {
+    const PySpec* spec = As<PySpec>(value);
+    const bool is_added = spec ? AddSpec(*spec) : AddAttr(value, depth);
+    if (!is_added) return false;
+  }
+  return true;
+}
+
+CallKey::CallKey(intptr_t rule, uint64_t version, const FastArguments& args) {
+  is_complete_ = AddWords(rule, version << 16 | args.names.size()) && AddAll(args.positional, 0) &&
+                 (args.names.empty() || (AddAll(args.names, 0) && AddAll(args.values, 0)));
+  uint64_t hash = 0;
+  for (int64_t word : words()) hash = (std::rotl(hash, 23) ^ word) * 0x9E3779B97F4A7C15;
+  hash_ = hash;
 }
 
 std::shared_ptr<const Answer> AnswerCache::Find(const CallKey& key) const {

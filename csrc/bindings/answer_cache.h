@@ -9,25 +9,29 @@ namespace spmd::python {
 // A call's arguments by value, as words. Types count: 1, 1.0 and True differ.
 class CallKey {
  public:
-  CallKey() {}
-  void AddWord(int64_t word) { words_.push_back(word); }
-  // Says whether the value is of a kind that a key can hold.
-  bool Add(py::handle value, int depth = 0);
+  // `rule` and `version` tell whose call it is.
+  CallKey(intptr_t rule, uint64_t version, const FastArguments& args);
 
-  // Call it after the last word.
-  void Seal() {
-    uint64_t hash = 0;
-    for (int64_t word : words_) hash = (std::rotl(hash, 23) ^ word) * 0x9E3779B97F4A7C15;
-    hash_ = hash;
-  }
+  // False if the arguments are too long, or of a kind that a key cannot hold.
+  bool is_complete() const { return is_complete_; }
   uint64_t hash() const { return hash_; }
-  std::span<const int64_t> words() const { return words_; }
+  std::span<const int64_t> words() const { return {words_.data(), size_}; }
 
  private:
-  void Add(const PySpec& spec);
+  // Each of these says whether it could add the whole value.
+  bool AddAll(std::span<PyObject* const> values, int depth);
+  bool AddSpec(const PySpec& spec);
+  bool AddAttr(py::handle value, int depth);
+  bool AddText(py::handle value);
+  template <class... Words>
+  bool AddWords(Words... words);
 
-  SmallVector<int64_t, 64> words_;
+  bool HasRoomFor(size_t count) const { return count <= words_.size() - size_; }
+
+  std::array<int64_t, 512> words_;
+  size_t size_ = 0;
   uint64_t hash_ = 0;
+  bool is_complete_;
 };
 
 // The latest answers, in a table of fixed size. The GIL guards it. An answer keeps its mesh alive,

@@ -1,6 +1,4 @@
 // One op: infer, strategies, and what the runtime needs to execute the result.
-#include "bindings/inference.h"
-
 #include "bindings/call.h"
 #include "bindings/fast.h"
 #include "graph/dataflow.h"

@@ -57,9 +57,21 @@ T& Self(py::handle object) {
   FailType("self", Cat("a ", type_object<T>->tp_name), object);
 }
 
+// The memory of a few dead instances of exactly T's class, with no value, view or weak reference.
+// Reusing it spares a rule call the allocator. The GIL guards it.
+struct SpareObjects {
+  std::array<PyObject*, 16> objects;
+  size_t count;
+};
+template <Native T>
+inline SpareObjects spare_objects;
+
 template <Native T, class... Args>
 py::object Make(Args&&... args) {
-  py::object made = NewNativeObject(type_object<T>);
+  SpareObjects& spares = spare_objects<T>;
+  py::object made = spares.count == 0 ? NewNativeObject(type_object<T>)
+                                      : py::reinterpret_steal<py::object>(PyObject_Init(
+                                            spares.objects[--spares.count], type_object<T>));
   NativeObject* const object = NativeObject::Of(made);
   object->value = new (object->storage()) T{std::forward<Args>(args)...};
   return made;
@@ -141,8 +153,20 @@ class NativeClass : public py::object {
     });
   }
 
-  static void Deallocate(PyObject* object) {
-    DeleteNativeObject(object, [](void* value) { static_cast<T*>(value)->~T(); });
+  static void Destroy(void* value) { static_cast<T*>(value)->~T(); }
+
+  static void Deallocate(PyObject* self) {
+    NativeObject* const object = NativeObject::Of(self);
+    const bool is_plain = Py_TYPE(self) == type_object<T> && object->value == object->storage() &&
+                          !object->weak_references;
+    if (!is_plain) return DeleteNativeObject(self, &Destroy);
+    // Destroying the value may run Python code, which may take or add spares.
+    Destroy(object->storage());
+    object->value = nullptr;
+    SpareObjects& spares = spare_objects<T>;
+    if (spares.count == spares.objects.size()) return DeleteNativeObject(self, &Destroy);
+    spares.objects[spares.count++] = self;
+    Py_DECREF(type_object<T>);
   }
 
   static inline PyObject* const kProperty = reinterpret_cast<PyObject*>(&PyProperty_Type);

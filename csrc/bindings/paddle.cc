@@ -36,16 +36,10 @@ py::object Infer(PyObject* object, const FastArguments& args) {
   static AnswerCache& cache = *new AnswerCache;
   PyRule& self = Self<PyRule>(object);
   const RulePtr& rule = self.rule();
-  CallKey key;
-  key.AddWord(reinterpret_cast<intptr_t>(rule.get()) + kIsBackward);
   // The version counts, since a new rule may get an old one's address.
-  key.AddWord(self.version() << 16 | args.names.size());
-  const auto add = [&](PyObject* value) { return key.Add(value); };
+  const CallKey key(reinterpret_cast<intptr_t>(rule.get()) + kIsBackward, self.version(), args);
   // A rule in Python always runs: nothing makes it pure.
-  const bool is_cacheable =
-      !rule->overloads[0].schema.is_custom && std::ranges::all_of(args.positional, add) &&
-      std::ranges::all_of(args.names, add) && std::ranges::all_of(args.values, add);
-  key.Seal();
+  const bool is_cacheable = key.is_complete() && !rule->overloads[0].schema.is_custom;
   if (const auto known = is_cacheable ? cache.Find(key) : nullptr) return known->ToPython();
   Answer answer = AnswerCall(rule, kIsBackward, args);
   py::tuple result = answer.ToPython();

@@ -1,6 +1,5 @@
 // A plan's choices, out to Python and back.
 #include "bindings/graph.h"
-#include "bindings/inference.h"
 #include "graph/propagate.h"
 #include "layout/text.h"
 #include "program/collectives.h"
@@ -72,9 +71,9 @@ Plan Restore(const PyGraph& given, py::handle mesh_object, py::handle layouts,
                      ToLayouts(layouts, *mesh), by_node, ToTraining(choices, graph, *mesh));
 }
 
-PyInference OpOf(const Plan& self, int id) {
+Inference OpOf(const Plan& self, int id) {
   const Node& node = self.graph->nodes().at(id);
-  PyInference op = {self.sharded_op(id), {}};
+  Inference op = {self.sharded_op(id), {}};
   for (int i = 0; i < node.inputs.size(); ++i) {
     op.given.push_back(
         NeededLayout(node.op->sig, i, self.strategies[id], self.layouts[node.inputs[i]]));

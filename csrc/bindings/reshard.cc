@@ -2,7 +2,6 @@
 #include "bindings/fast.h"
 #include "bindings/types.h"
 #include "rule/explain.h"
-#include "rule/inference.h"
 
 namespace spmd::python {
 namespace {

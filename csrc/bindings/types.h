@@ -4,6 +4,7 @@
 #include "bindings/native.h"
 #include "graph/pins.h"
 #include "layout/dist_attr.h"
+#include "rule/inference.h"
 
 namespace spmd::python {
 
@@ -40,6 +41,10 @@ struct PySpec {
 };
 template <>
 inline constexpr bool kIsNative<PySpec> = true;
+
+// What `infer` returns, and what runs a plan's node.
+template <>
+inline constexpr bool kIsNative<Inference> = true;
 
 // Defines `==` by value, and a hash to match from the object's text.
 template <class Class>

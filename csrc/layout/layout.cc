@@ -101,10 +101,14 @@ void CheckLayout(const Layout& layout, const Shape& shape, const Mesh& mesh) {
 
 AxisSet DifferingAxes(const Layout& a, const Layout& b) {
   AxisSet same = a.op == b.op ? a.partial & b.partial : AxisSet();
+  AxisSet used = a.partial | b.used_axes();
   for (const Cut& cut : a.cuts) {
-    if (b.cuts.contains(cut)) same.add(cut.axis);
+    used.add(cut.axis);
+    for (const Cut& other : b.cuts) {
+      if (cut == other) same.add(cut.axis);
+    }
   }
-  return (a.used_axes() | b.used_axes()) - same;
+  return used - same;
 }
 
 Layout Rebase(Layout layout, const Mesh* from, const Mesh* to) {

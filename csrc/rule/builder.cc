@@ -200,9 +200,11 @@ void SignatureBuilder::Kernel(std::string_view name, const Factors& factors,
                               std::initializer_list<KernelOption> options) {
   KernelChoice& kernel = sig_.kernel;
   kernel.name = name;
-  kernel.factors = Members(factors);
+  kernel.factors = factors;
   kernel.options.clear();
   kernel.options.append(options);
+  if (products_.empty()) return;
+  kernel.factors = Members(factors);
   for (KernelOption& option : kernel.options) {
     if (Factors* listed = std::get_if<Factors>(&option.value)) *listed = Members(*listed);
   }
@@ -240,9 +242,13 @@ void SignatureBuilder::Locate(OperandInfo& operand, int input, Uses& uses) {
     factor.is_used = true;
     use.is_in_an_input |= input >= 0;
     use.outputs += input < 0 && !operand.is_placeholder;
+    if (!factor.needs_even) {  // It is in no product, so it has its dim to itself.
+      if (input < 0) operand.type.shape[part.dim] = factor.size;
+      continue;
+    }
     if (std::exchange(dim, part.dim) != part.dim) blocks = 1;
     part.blocks = blocks > 0 ? blocks : kUnknownSize;
-    if (blocks <= 0 || (factor.needs_even && factor.size == 0)) factor.kind = FactorKind::kWhole;
+    if (blocks <= 0 || factor.size == 0) factor.kind = FactorKind::kWhole;
     blocks = MulSizes(blocks, factor.size);
     if (input < 0) operand.type.shape[dim] = blocks;
   }

@@ -8,15 +8,19 @@ namespace {
 const PaddlePolicy& PolicyOf(const Op& op) { return *op.call.overload().paddle_policy; }
 
 // The row that decides a cut of this factor: the policy's own, or else the default.
-PaddlePolicy::Row RowFor(const Op& op, int factor) {
+inline const PaddlePolicy::Row& RowFor(const Op& op, int factor) {
+  static constexpr PaddlePolicy::Row kKeeping = {.action = PaddlePolicy::kKeep};
+  static constexpr PaddlePolicy::Row kResharding = {.action = PaddlePolicy::kReshard};
   const FactorInfo& info = op.sig.factors[factor];
   for (const PaddlePolicy::Row& row : PolicyOf(op).cuts) {
     if (row.factor.empty()) break;
     if (row.factor == info.name.view() && (!row.when || row.when(op))) return row;
   }
-  const bool needs_kernel = info.kind == FactorKind::kStat || info.kind == FactorKind::kLookup ||
-                            op.sig.kernel.factors.contains({factor});
-  return {.action = needs_kernel ? PaddlePolicy::kReshard : PaddlePolicy::kKeep};
+  if (info.kind == FactorKind::kStat || info.kind == FactorKind::kLookup) return kResharding;
+  for (Factor needing_kernel : op.sig.kernel.factors) {
+    if (needing_kernel.id == factor) return kResharding;
+  }
+  return kKeeping;
 }
 
 // Whether `dims_mapping` can show the layout: each dim has at most one cut, and no stride.
@@ -72,7 +76,7 @@ class Claims {
     for (const Cut& given : layout.cuts) {
       const std::optional<Cut> cut = ToFactor(sig_, operand, given);
       if (!cut) continue;
-      const PaddlePolicy::Row row = RowFor(op_, cut->dim);
+      const PaddlePolicy::Row& row = RowFor(op_, cut->dim);
       if (row.action == PaddlePolicy::kRefuse) on_refusal(given, cut->dim, row.reason);
       if (row.action != PaddlePolicy::kKeep) continue;
       const Claim claim = {*cut, row.precedence};

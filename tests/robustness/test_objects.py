@@ -114,3 +114,16 @@ def test_the_bindings_use_no_internals_of_pybind11():
     sources = "".join(path.read_text() for path in (ROOT / "csrc/bindings").iterdir())
 
     assert re.findall(r"\bdetail::\w+|pybind11/detail", sources) == []
+
+
+def test_an_object_in_reused_memory_has_nothing_of_the_last_one():
+    rule, calls = spmd.get_spmd_rule("relu"), []
+    held = [rule.infer_forward(X)[1][0] for _ in range(100)]
+    references = [weakref.ref(attr, calls.append) for attr in held[::2]]
+
+    held = None
+    held = [rule.infer_forward(MESH.spec("f32[4, 4@b]"))[1][0] for _ in range(100)]
+
+    assert len(calls) == 50 and [reference() for reference in references] == [None] * 50
+    assert {tuple(attr.dims_mapping) for attr in held} == {(-1, 1)}
+    assert len(set(map(id, held))) == 100
