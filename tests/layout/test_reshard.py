@@ -69,7 +69,7 @@ def test_a_step_cannot_reach_outside_its_group():
     [(kind, _, before, after)] = _core.steps(src, dst)
 
     with pytest.raises(RuntimeError, match="does not hold"):
-        shards._run_step(NUMPY, kind, ["tp"], before, after, shards.split(NUMPY, np.ones(8), src))
+        shards.run_step(NUMPY, kind, ["tp"], before, after, shards.split(NUMPY, np.ones(8), src))
 
 
 def test_axes_of_size_one_and_unknown_sizes():
