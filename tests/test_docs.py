@@ -89,3 +89,15 @@ def test_the_op_table_is_of_this_version_and_claims_only_what_the_registry_has()
 
     assert ("aten.mm", "reduce", "k") in written
     assert written - claims(generated) == set(), "run docs/make_op_table.py"
+
+
+def test_the_op_that_the_architecture_page_adds_is_in_three_files_as_shown():
+    section = (ROOT / "docs/architecture.md").read_text().split("\n## Adding an op")[1]
+    section = section.split("\n## ")[0]
+    paths = re.findall(r"It goes in [^`]*`(\S+)`", section)
+    sources = "".join((ROOT / path).read_text() for path in paths)
+
+    shown = re.findall(r"^```(?:cpp|py)\n(.*?)^```", section, re.DOTALL | re.MULTILINE)
+
+    assert len(paths) == 3 and shown
+    assert [code for code in shown if code not in sources] == []
