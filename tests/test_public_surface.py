@@ -18,12 +18,13 @@ from spmd._cli.main import build_parser
 from spmd._graph import Node
 from spmd._plan.costs import Alternative
 from spmd._plan.plan import Specs
+from spmd._strategy import Strategy
 
 MODULES = ("spmd", "spmd.ops", "spmd.nn", "spmd.models", "spmd.torch", "spmd.jax")
 MADE_BY_FUNCTIONS = {"DistTensor", "Graph", "Plan", "RuleReport", "NoPlanFitsError", "Inference"}
 MADE_BY_FUNCTIONS |= {"Collective", "Layout", "OpCall", "Signature", "SpmdRule"}
 # Users read these, and never name their classes.
-RETURNED = (Alternative, Node, _core.Operand, _core.Shard, Specs)
+RETURNED = (Alternative, Node, _core.Operand, _core.Shard, Specs, Strategy)
 PADDLES_NAMES = {"_is_partial", "_partial_dims", "_set_partial_dims"}
 PADDLES_NAMES |= {"_clean_partial_dims", "_clean_partial_status"}
 STUBS = ast.parse(Path(spmd.__file__).with_name("_core.pyi").read_text())

@@ -74,6 +74,25 @@ ReduceOp ToReduceOp(py::handle name) {
   return name.is_none() ? ReduceOp::kSum : ParseReduceOp(ToText(name, "op"));
 }
 
+OpCost::Saves ToSaves(py::handle what) {
+  const std::string_view text = ToText(what, "what");
+  if (text == "inputs") return OpCost::kInputs;
+  if (text == "indices") return OpCost::kIndices;
+  if (text == "outputs") return OpCost::kOutput;
+  if (text == "inputs_and_outputs") return OpCost::kInputsAndOutput;
+  Fail(R"(saves takes "inputs", "indices", "outputs" or "inputs_and_outputs", got )", Quote(text),
+       ".");
+}
+
+double ToScale(py::handle value) {
+  if (value.is_none()) return 1;
+  if (!PyFloat_Check(value.ptr()) && !PyLong_Check(value.ptr()))
+    FailType("scale", "a number", value);
+  const double scale = py::float_(py::reinterpret_borrow<py::object>(value));
+  if (!(scale >= 0 && scale <= 1e18)) Fail("scale must be from 0 to 1e18, got ", scale, ".");
+  return scale;
+}
+
 class PyBuilder {
  public:
   explicit PyBuilder(std::shared_ptr<const OpCall> call)
@@ -134,6 +153,11 @@ class PyBuilder {
       if (!attr) FailType("a binding's result", "a number, a str or a list of numbers", value);
       return *attr;
     });
+  }
+
+  void View(bool is_strided) {
+    if (call_->inputs().empty()) Fail("a view needs an input.");
+    builder().cost().result = is_strided ? OpCost::kStridedView : OpCost::kView;
   }
 
   PySignature Build() {
@@ -248,6 +272,27 @@ void BindBuilder(py::module_& module) {
         self.builder().LinearIn(group, ToReduceOp(op));
       },
       "The op commutes with a pending reduction that these inputs, and only they, share.");
+  Def(
+      cls, "multiplies", {"factors", "scale"}, 1,
+      [](PyBuilder& self, auto a) { self.builder().Multiplies(self.ToDims(a[0]), ToScale(a[1])); },
+      "The op does one product over these factors: `scale` multiply-adds for each of their "
+      "indices.");
+  Def(
+      cls, "saves", {"what"}, 1,
+      [](PyBuilder& self, auto a) { self.builder().cost().saves = ToSaves(a[0]); },
+      "Which operands the op keeps for its backward.");
+  Def(
+      cls, "saves_copy", {"input", "dtype"}, 2,
+      [](PyBuilder& self, auto a) { self.builder().SavesCopy(self.ToInput(a[0]), ToDType(a[1])); },
+      "Backward also needs a tensor that has this input's shape, such as a mask.");
+  Def(
+      cls, "view", {"strided"}, 0,
+      [](PyBuilder& self, auto a) { self.View(ToFlag(a[0], "strided")); },
+      "The outputs share the memory of the first input.");
+  Def(
+      cls, "shape_only", {"input"}, 1,
+      [](PyBuilder& self, auto a) { self.builder().ShapeOnly(self.ToInput(a[0])); },
+      "The op reads only this input's shape and dtype, so it never moves.");
   DefMethod(
       cls, "random", nullptr, [](PyBuilder& self) { self.builder().Random(); },
       "The op draws random numbers.");

@@ -2,6 +2,7 @@
 #include "bindings/graph.h"
 
 #include "graph/pins.h"
+#include "rule/flops.h"
 
 namespace spmd::python {
 namespace {
@@ -63,6 +64,16 @@ py::dict Attrs(const Node& node) {
   return attrs;
 }
 
+py::list Strategies(const PyGraph& self, py::handle name, py::handle mesh) {
+  const Node& node = self.graph->nodes()[self.graph->NodeNamed(ToName(name))];
+  std::vector<Layout> replicated;
+  for (const OperandInfo& input : node.op->sig.inputs)
+    replicated.push_back(Layout::Replicated(input.type.rank()));
+  std::vector<const Layout*> layouts;
+  for (const Layout& layout : replicated) layouts.push_back(&layout);
+  return ToList(AllInferences(node.op, ToMesh(mesh), layouts));
+}
+
 void BindParts(py::module_& module) {
   PrivateClass<PyValue>(module, "Value")
       .def_readonly("id", &PyValue::id)
@@ -87,6 +98,7 @@ void BindParts(py::module_& module) {
       .def_readonly("scope", &Node::scope)
       .def_readonly("line", &Node::line)
       .def_readonly("is_fallback", &Node::is_fallback)
+      .def_property_readonly("is_unpriced", [](const Node& self) { return IsUnpriced(*self.op); })
       .def_property_readonly("op", [](const Node& self) { return self.op->call.name(); })
       .def_property_readonly("inputs", [](const Node& self) { return ToList(self.inputs); })
       .def_property_readonly("outputs", [](const Node& self) { return ToList(self.outputs); })
@@ -139,6 +151,7 @@ void BindGraph(py::module_& module) {
              return stand_ins;
            })
       .def("keywords", &Keywords)
+      .def("strategies", &Strategies)
       .def("has",
            [](const PyGraph& self, py::handle name) {
              const Name* found = self.graph->Find(ToName(name));

@@ -1,7 +1,6 @@
 // One op: infer, strategies, and what the runtime needs to execute the result.
 #include "bindings/call.h"
 #include "bindings/fast.h"
-#include "graph/dataflow.h"
 #include "ops/builtin.h"
 #include "rule/explain.h"
 #include "rule/shard.h"
@@ -47,18 +46,10 @@ py::object InferAll(PyObject*, const FastArguments& args) {
   });
 }
 
-py::list Inputs(const Inference& self) {
-  py::list specs;
-  for (int i = 0; i < self.given.size(); ++i) specs.append(Make<PySpec>(self.input(i)));
-  return specs;
-}
-
-py::list Outputs(const Inference& self) {
-  py::list specs;
-  for (int i = 0; i < self.sharded.op->sig.outputs.size(); ++i) {
-    specs.append(Make<PySpec>(self.sharded.output(i)));
-  }
-  return specs;
+py::list ToSpecs(std::vector<Spec> specs) {
+  py::list list;
+  for (Spec& spec : specs) list.append(Make<PySpec>(std::move(spec)));
+  return list;
 }
 
 py::list Statistics(const Inference& self) {
@@ -124,25 +115,13 @@ py::list Placeholders(const Inference& self) {
   return flags;
 }
 
-py::list Unread(const Inference& self) {
-  py::list flags;
-  for (const OperandInfo& input : self.sharded.op->sig.inputs) flags.append(input.is_unread());
-  return flags;
-}
-
-// The specs of the inputs' gradients and of the outputs', as training lays them out.
-py::tuple GradientSpecs(const Inference& self) {
-  const ShardedOp& sharded = self.sharded;
-  const auto gradient = [&](Spec spec) {
-    spec.layout = GradientLayout(spec.layout, sharded.strategy.factors.used_axes());
-    return Make<PySpec>(std::move(spec));
-  };
-  py::list inputs, outputs;
-  for (int i = 0; i < sharded.op->sig.inputs.size(); ++i) inputs.append(gradient(sharded.input(i)));
-  for (int i = 0; i < sharded.op->sig.outputs.size(); ++i) {
-    outputs.append(gradient(sharded.output(i)));
+py::list UnreadInputs(const Inference& self) {
+  const auto& inputs = self.sharded.op->sig.inputs;
+  py::list positions;
+  for (int i = 0; i < inputs.size() && !self.is_backward; ++i) {
+    if (inputs[i].is_unread()) positions.append(i);
   }
-  return py::make_tuple(inputs, outputs);
+  return positions;
 }
 
 // For each of `_statistics`: (its name, its elements on a rank, its dtype or None, and whether
@@ -194,8 +173,20 @@ void BindInference(py::module_& module) {
   NativeClass<Inference>(
       module, "Inference",
       "How one op runs: the specs it needs and gives, and the collectives that takes.")
-      .def_property_readonly("inputs", &Inputs)
-      .def_property_readonly("outputs", &Outputs)
+      .def_property_readonly("inputs", [](const Inference& self) { return ToSpecs(self.inputs()); })
+      .def_property_readonly("outputs",
+                             [](const Inference& self) { return ToSpecs(self.outputs()); })
+      .def_property_readonly("kernel",
+                             [](const Inference& self) {
+                               return self.kernel().empty() ? py::none() : py::cast(self.kernel());
+                             })
+      .def_property_readonly(
+          "flops",
+          [](const Inference& self) { return self.flops() ? py::cast(*self.flops()) : py::none(); })
+      .def_property_readonly("unread_inputs", &UnreadInputs)
+      .def(
+          "backward", [](const Inference& self) { return self.Backward(); },
+          "How the outputs' gradients are laid out and give the inputs'.")
       .def_property_readonly("collectives",
                              [](const Inference& self) { return ToList(self.collectives()); })
       .def_property_readonly("_statistics", &Statistics)
@@ -218,8 +209,6 @@ void BindInference(py::module_& module) {
       .def_property_readonly("_kernel", &KernelName)
       .def_property_readonly("_blocks_gradients", &BlocksGradients)
       .def_property_readonly("_placeholders", &Placeholders)
-      .def_property_readonly("_unread", &Unread)
-      .def_property_readonly("_gradient_specs", &GradientSpecs)
       .def("_statistic_buffers", &StatisticBuffers)
       .def("local_attrs", &LocalAttrs,
            "The attrs that differ on this rank, such as a reshape's sizes, by position or keyword "
@@ -227,8 +216,10 @@ void BindInference(py::module_& module) {
       .def("_input_as_cut",  // As its factors lay it out, even if it is unread and so stays put.
            [](const Inference& self, int input) { return PySpec(self.sharded.input(input)); })
       .def("_shard", [](const Inference& self, int64_t rank) { return Shard(self.sharded, rank); })
-      .def("__repr__",
-           [](const Inference& self) { return ExplainInference(self.sharded, self.given); });
+      .def("__repr__", [](const Inference& self) {
+        return self.is_backward ? ExplainBackward(self)
+                                : ExplainInference(self.sharded, self.given);
+      });
 
   DefFast<InferOne>(module, "infer", R"(The cheapest way to run an op on tensors laid out as given.
 

@@ -7,15 +7,54 @@
 namespace spmd::python {
 namespace {
 
+// The layouts of specs that must be those of these values, on this mesh.
+std::vector<Layout> LayoutsOf(py::handle specs, const ValueIds& values, const Graph& graph,
+                              const MeshPtr& mesh) {
+  std::vector<Layout> layouts;
+  for (py::handle item : ToItems(specs, "its inputs and outputs", "lists of specs")) {
+    const Spec spec = ToSpec(item, "each operand").Checked();
+    if (spec.mesh != mesh) Fail("it is for mesh ", *spec.mesh, ", not ", *mesh, ".");
+    if (std::ssize(layouts) < values.size()) {
+      const Value& value = graph.values()[values[layouts.size()]];
+      if (spec.type.shape != value.type.shape) {
+        Fail("it has ", spec.type, " where the node has ", Quote(value.name), ", which is ",
+             value.type, ". Take one from graph.strategies.");
+      }
+    }
+    layouts.push_back(spec.layout);
+  }
+  return layouts;
+}
+
+// From a list of (a node's name, its inputs' specs, its outputs' specs).
+std::map<int, Strategy> ToStrategies(const py::list& items, const Graph& graph,
+                                     const MeshPtr& mesh) {
+  std::map<int, Strategy> chosen;
+  for (py::handle item : items) {
+    const auto fields = py::reinterpret_borrow<py::tuple>(item);
+    const int id = graph.NodeNamed(std::string(ToText(fields[0], "a node's name")));
+    const Node& node = graph.nodes()[id];
+    const OperandLayouts operands =
+        InContext([&] { return Cat("the strategy for ", Quote(node.name)); },
+                  [&] {
+                    return OperandLayouts{LayoutsOf(fields[1], node.inputs, graph, mesh),
+                                          LayoutsOf(fields[2], node.outputs, graph, mesh)};
+                  });
+    chosen[id] = CheckedStrategy(graph, id, *mesh, operands);
+  }
+  return chosen;
+}
+
 Plan PropagatePins(const PyGraph& given, py::handle mesh_object, const py::list& items,
-                   py::handle training) {
+                   py::handle training, const py::list& strategies) {
   const GraphPtr& graph = given.graph;
   const MeshPtr mesh = ToMesh(mesh_object);
   const std::vector<Pin> pins = ToPins(items, *mesh);
+  const std::map<int, Strategy> chosen = ToStrategies(strategies, *graph, mesh);
   std::vector<int> gradient_outputs = ToGradientOutputs(training, *graph);
   const py::gil_scoped_release release;
   return Propagate(graph, std::make_shared<const Dataflow>(*graph, std::move(gradient_outputs)),
-                   mesh, ResolvePins(*graph, *mesh, pins));
+                   mesh, ResolvePins(*graph, *mesh, pins), chosen);
 }
 
 std::vector<Layout> ToLayouts(py::handle items, const Mesh& mesh) {
@@ -126,7 +165,8 @@ void BindPlan(py::module_& module) {
         return Rebound(self, other.graph, ToGradientOutputs(training, *other.graph));
       });
 
-  module.def("propagate", &PropagatePins);
+  module.def("propagate", &PropagatePins, py::arg("graph"), py::arg("mesh"), py::arg("pins"),
+             py::arg("training"), py::arg("strategies") = py::list());
   module.def("restore", &Restore);
 }
 

@@ -5,6 +5,7 @@
 #include "bindings/graph.h"
 #include "bindings/solver.h"
 #include "planner/optimize.h"
+#include "planner/price.h"
 #include "program/collectives.h"
 
 namespace spmd::python {
@@ -42,16 +43,41 @@ py::tuple EstimateTuple(const PyProgram& lowered, const Cluster& cluster) {
                         nodes);
 }
 
-std::vector<double> CollectiveSeconds(const Plan& plan, const Cluster& cluster) {
-  const Mesh& mesh = *plan.mesh;
-  CostModel costs(cluster, mesh);
-  std::vector<double> seconds;
-  for (const Collective& collective : ListCollectives(plan)) {
-    AxisSet axes;
-    for (const std::string& name : collective.axes) axes.add(mesh.AxisNamed(name));
-    seconds.push_back(
-        costs.Collective(collective.kind, axes, static_cast<double>(collective.bytes.value_or(0))));
+// Prices one op or collective after another. A cost model learns its mesh as it goes, so it is
+// kept.
+class Prices {
+ public:
+  explicit Prices(const Cluster& cluster) : cluster_(cluster) {}
+  Prices(const Prices&) = delete;
+
+  double OfOp(const Inference& inference) {
+    return Price(inference, On(inference.sharded.mesh)).total();
   }
+  double OfCollective(const Collective& collective) {
+    if (!collective.mesh) Fail("this collective was pickled without its mesh; list it again.");
+    if (!collective.bytes) {
+      Fail("costs need every size and dtype, but the bytes of this ", NameOf(collective.kind),
+           " are unknown. Give the real ones.");
+    }
+    return Price(collective, On(collective.mesh));
+  }
+
+ private:
+  CostModel& On(const MeshPtr& mesh) {
+    if (mesh != mesh_) costs_.emplace(cluster_, *(mesh_ = mesh));
+    return *costs_;
+  }
+
+  const Cluster cluster_;
+  MeshPtr mesh_;
+  std::optional<CostModel> costs_;
+};
+
+std::vector<double> CollectiveSeconds(const Plan& plan, const Cluster& cluster) {
+  CostModel costs(cluster, *plan.mesh);
+  std::vector<double> seconds;
+  for (const Collective& collective : ListCollectives(plan))
+    seconds.push_back(Price(collective, costs));
   return seconds;
 }
 
@@ -79,6 +105,10 @@ Outcome Run(const Request& request, double seconds, py::handle is_cancelled, Pro
 
 void BindPlanner(py::module_& module) {
   PrivateClass<Cluster>(module, "Cluster").def(py::init(&ToCluster));
+  PrivateClass<Prices>(module, "Prices")
+      .def(py::init<const Cluster&>())
+      .def("of_op", &Prices::OfOp)
+      .def("of_collective", &Prices::OfCollective);
   PrivateClass<Request>(module, "Request")
       .def(py::init(&ToRequest))
       .def("rule_out",

@@ -37,7 +37,8 @@ py::list Steps(py::handle src, py::handle dst) {
 
 py::tuple SaveCollective(const Collective& self) {
   return py::make_tuple(static_cast<int>(self.kind), ToList(self.axes), self.bytes.value_or(-1),
-                        self.op ? NameOf(*self.op) : "", self.node, self.reason, self.is_backward);
+                        self.op ? NameOf(*self.op) : "", self.node, self.reason, self.is_backward,
+                        self.mesh ? py::cast(PyMesh{self.mesh}) : py::none());
 }
 
 py::object RestoreCollective(PyObject*, const FastArguments& arguments) {
@@ -49,6 +50,7 @@ py::object RestoreCollective(PyObject*, const FastArguments& arguments) {
   collective.node = state[4].cast<std::string>();
   collective.reason = state[5].cast<std::string>();
   collective.is_backward = state[6].cast<bool>();
+  if (state.size() > 7 && !state[7].is_none()) collective.mesh = ToMesh(state[7]);
   return py::cast(collective);
 }
 

@@ -139,8 +139,8 @@ void GraphBuilder::Tie(const std::string& name, int parameter) {
                     {name, parameter});
 }
 
-int GraphBuilder::Append(NodeLabel label, std::shared_ptr<const Op> op,
-                         std::span<const int> tensors) {
+int GraphBuilder::AddOp(NodeLabel label, std::shared_ptr<const Op> op,
+                        std::span<const int> tensors) {
   const int id = static_cast<int>(graph_.nodes_.size());
   if (id == kMostNodes) {
     Fail("a graph has at most ", kMostNodes,
@@ -185,7 +185,7 @@ int GraphBuilder::AddNode(NodeLabel label, const RulePtr& rule, const Arguments&
                 known = ops_by_call_.emplace(key, std::move(op)).first;
               });
   }
-  return Append(std::move(label), known->second, tensors);
+  return AddOp(std::move(label), known->second, tensors);
 }
 
 int GraphBuilder::AddFallback(NodeLabel label, const std::string& op_name,
@@ -209,7 +209,7 @@ int GraphBuilder::AddFallback(NodeLabel label, const std::string& op_name,
   list.count = arguments.tensors.size();
   auto rule = std::make_shared<const Rule>(
       op_name, std::vector<Overload>{{Schema::Parse("Tensor[] inputs"), describe}});
-  const int id = Append(std::move(label), std::make_shared<const Op>(rule, arguments), inputs);
+  const int id = AddOp(std::move(label), std::make_shared<const Op>(rule, arguments), inputs);
   graph_.nodes_[id].is_fallback = true;
   return id;
 }

@@ -25,6 +25,8 @@ class GraphBuilder {
   // types that the framework says the op returns.
   int AddNode(NodeLabel label, const RulePtr& rule, const Arguments& arguments,
               std::span<const int> tensors, const std::vector<TensorType>* results = nullptr);
+  // The same, for a call that its rule has described already.
+  int AddOp(NodeLabel label, std::shared_ptr<const Op> op, std::span<const int> tensors);
   // For an op that has no rule.
   int AddFallback(NodeLabel label, const std::string& op_name, std::span<const int> inputs,
                   const std::vector<TensorType>& results);
@@ -46,7 +48,6 @@ class GraphBuilder {
   std::string SourceName(std::string_view kind, const std::string& name,
                          std::span<const NamedValue> others) const;
   int AddSource(Value value);
-  int Append(NodeLabel label, std::shared_ptr<const Op> op, std::span<const int> tensors);
   void CheckDims(const std::string& input, const TensorType& type,
                  std::span<const std::string> dims) const;
   void NameDim(std::string_view name, int value, int dim);

@@ -49,11 +49,4 @@ class Dataflow {
   std::vector<bool> has_gradient_, is_differentiated_, is_view_;
 };
 
-// The layout of a gradient: cut as its value is, and partial along those of `differing` that
-// replicate the value. Ranks along those axes did different work with it.
-inline Layout GradientLayout(Layout layout, AxisSet differing = {}) {
-  layout.SetPartial(differing - layout.used_axes(), ReduceOp::kSum);
-  return layout;
-}
-
 }  // namespace spmd

@@ -28,6 +28,16 @@ const Name& Graph::Get(const std::string& name) const {
        near.empty() ? Cat(" Its names begin ", Join(shown), ".") : near);
 }
 
+int Graph::NodeNamed(const std::string& name) const {
+  const ValueIds& values = Get(name).values;
+  const int node = values.empty() ? kNone : values_[values[0]].node;
+  if (node == kNone) Fail(Quote(name), " is not a node; graph.nodes lists those.");
+  if (nodes_[node].name != name) {
+    Fail(Quote(name), " is not a node, but a result of the node ", Quote(nodes_[node].name), ".");
+  }
+  return node;
+}
+
 std::optional<int> Graph::DimNamed(std::string_view name, int value) const {
   const auto named = std::ranges::find(dims_, name, &NamedDim::name);
   if (named == dims_.end()) return std::nullopt;

@@ -100,6 +100,7 @@ class Graph {
   const Name* Find(const std::string& name) const;
   // The same, but fails with the near names.
   const Name& Get(const std::string& name) const;
+  int NodeNamed(const std::string& name) const;
   // Which of the value's dims has this name.
   std::optional<int> DimNamed(std::string_view name, int value) const;
   // Whether a gradient of the node's outputs would pass on to this input.

@@ -5,24 +5,28 @@
 namespace spmd {
 namespace {
 
-void CheckFits(const Layout& layout, const Plan& plan, int id) {
-  if (id < 0 || id >= std::ssize(plan.graph->values())) Fail("the graph has no value ", id, ".");
-  const Value& value = plan.graph->values()[id];
+void CheckFits(const Layout& layout, const Graph& graph, const Mesh& mesh, int id) {
+  if (id < 0 || id >= std::ssize(graph.values())) Fail("the graph has no value ", id, ".");
+  const Value& value = graph.values()[id];
   InContext([&] { return Quote(value.name); },
-            [&] { CheckLayout(layout, value.type.shape, *plan.mesh); });
+            [&] { CheckLayout(layout, value.type.shape, mesh); });
 }
 
-Strategy CheckedStrategy(const Plan& plan, const Node& node, const OperandLayouts& operands) {
+}  // namespace
+
+Strategy CheckedStrategy(const Graph& graph, int id, const Mesh& mesh,
+                         const OperandLayouts& operands) {
+  const Node& node = graph.nodes()[id];
   const auto check = [&](const std::vector<Layout>& layouts, const ValueIds& values) {
     if (std::ssize(layouts) != values.size()) {
       Fail("node ", Quote(node.name), " needs a layout for each operand.");
     }
-    for (int i = 0; i < values.size(); ++i) CheckFits(layouts[i], plan, values[i]);
+    for (int i = 0; i < values.size(); ++i) CheckFits(layouts[i], graph, mesh, values[i]);
   };
   check(operands.inputs, node.inputs);
   check(operands.outputs, node.outputs);
   const std::optional<Strategy> strategy =
-      StrategyWith(node.op->sig, *plan.mesh, operands.inputs, operands.outputs);
+      StrategyWith(node.op->sig, mesh, operands.inputs, operands.outputs);
   if (!strategy) {
     Fail("node ", Quote(node.name), ": ", node.op->call.name(), " cannot run with these layouts.");
   }
@@ -41,8 +45,6 @@ void CheckGradientsPass(const Plan& plan) {
   }
 }
 
-}  // namespace
-
 Plan CheckedPlan(GraphPtr graph, std::vector<int> gradient_outputs, MeshPtr mesh,
                  std::vector<Layout> layouts, std::span<const OperandLayouts> operands,
                  Training training) {
@@ -51,12 +53,13 @@ Plan CheckedPlan(GraphPtr graph, std::vector<int> gradient_outputs, MeshPtr mesh
   }
   auto flow = std::make_shared<const Dataflow>(*graph, std::move(gradient_outputs));
   Plan plan = {graph, std::move(flow), std::move(mesh), std::move(layouts)};
-  for (int id = 0; id < std::ssize(plan.layouts); ++id) CheckFits(plan.layouts[id], plan, id);
-  for (size_t id = 0; id < operands.size(); ++id) {
-    plan.strategies.push_back(CheckedStrategy(plan, graph->nodes()[id], operands[id]));
+  for (int id = 0; id < std::ssize(plan.layouts); ++id)
+    CheckFits(plan.layouts[id], *graph, *plan.mesh, id);
+  for (int id = 0; id < std::ssize(operands); ++id) {
+    plan.strategies.push_back(CheckedStrategy(*graph, id, *plan.mesh, operands[id]));
   }
   for (const auto& [value, layout] : training.accumulation_layouts) {
-    CheckFits(layout, plan, value);
+    CheckFits(layout, *graph, *plan.mesh, value);
     if (layout.op != ReduceOp::kSum) {
       Fail("a gradient can only be a pending sum, not a pending ", layout.op, ".");
     }

@@ -38,6 +38,12 @@ struct OperandLayouts {
   std::vector<Layout> inputs, outputs;
 };
 
+// The strategy under which a node's operands have these layouts. Fails if there is none.
+Strategy CheckedStrategy(const Graph& graph, int node, const Mesh& mesh,
+                         const OperandLayouts& operands);
+// Fails if a gradient would have to pass through a pending max, min or product.
+void CheckGradientsPass(const Plan& plan);
+
 // A plan from choices that were made elsewhere, such as in a file. Each of them is checked.
 Plan CheckedPlan(GraphPtr graph, std::vector<int> gradient_outputs, MeshPtr mesh,
                  std::vector<Layout> layouts, std::span<const OperandLayouts> operands,

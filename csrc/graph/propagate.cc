@@ -22,8 +22,14 @@ using LayoutRefs = SmallVector<const Layout*, 4>;
 
 class Propagation {
  public:
-  Propagation(const Graph& graph, const Dataflow& flow, const Mesh& mesh, Pinned pins)
-      : graph_(graph), flow_(flow), mesh_(mesh), pins_(std::move(pins)), neighbors_(pins_.size()) {
+  Propagation(const Graph& graph, const Dataflow& flow, const Mesh& mesh, Pinned pins,
+              const std::map<int, Strategy>& chosen)
+      : graph_(graph),
+        flow_(flow),
+        mesh_(mesh),
+        chosen_(chosen),
+        pins_(std::move(pins)),
+        neighbors_(pins_.size()) {
     constraints_.reserve(pins_.size());
     for (size_t id = 0; id < pins_.size(); ++id) {
       constraints_.push_back(
@@ -89,6 +95,7 @@ class Propagation {
   }
 
   Strategy Merged(int id, const std::vector<LayoutConstraint>& inputs) const {
+    if (chosen_.contains(id)) return chosen_.at(id);
     const Node& node = graph_.nodes()[id];
     LayoutRefs in, out;
     std::forward_list<Layout> gathered;
@@ -166,7 +173,9 @@ class Propagation {
       for (int i = 0; i < node.outputs.size(); ++i) {
         const LayoutConstraint& constraint = constraints_[node.outputs[i]];
         const Layout made = OutputLayout(sig, i, strategy);
-        strategy.factors.Uncut(made.cut_axes() & DifferingAxes(made, constraint.layout), mesh_);
+        if (!chosen_.contains(id)) {
+          strategy.factors.Uncut(made.cut_axes() & DifferingAxes(made, constraint.layout), mesh_);
+        }
         whole_in_outputs = whole_in_outputs & (constraint.axes - constraint.layout.used_axes());
       }
       for (int i = 0; i < node.inputs.size(); ++i) {
@@ -223,7 +232,8 @@ class Propagation {
                                    .is_differentiated = flow_.is_differentiated(id),
                                    .storage_axes = storage_axes_,
                                    .stored_inputs = stored};
-      const Strategy& strategy = plan.strategies.emplace_back(Cheapest(sig, mesh_, of_node));
+      const Strategy& strategy = plan.strategies.emplace_back(
+          chosen_.contains(id) ? chosen_.at(id) : Cheapest(sig, mesh_, of_node));
 
       for (int i = 0; i < node.inputs.size(); ++i) {
         Layout& layout = latest[node.inputs[i]];
@@ -234,8 +244,9 @@ class Propagation {
         const int value = node.outputs[i];
         if (pins_[value]) continue;
         const Layout made = OutputLayout(sig, i, strategy);
-        plan.layouts[value] = latest[value] =
-            ReturnsToBatch(value, made) ? constraints_[value].layout : made;
+        plan.layouts[value] = latest[value] = !chosen_.contains(id) && ReturnsToBatch(value, made)
+                                                  ? constraints_[value].layout
+                                                  : made;
       }
     }
   }
@@ -260,6 +271,7 @@ class Propagation {
   const Graph& graph_;
   const Dataflow& flow_;
   const Mesh& mesh_;
+  const std::map<int, Strategy>& chosen_;
   const Pinned pins_;
   std::vector<SmallVector<int, 4>> neighbors_;  // The nodes that make or use each value.
   std::vector<LayoutConstraint> constraints_;   // By value.
@@ -270,9 +282,11 @@ class Propagation {
 
 }  // namespace
 
-Plan Propagate(GraphPtr graph, std::shared_ptr<const Dataflow> flow, MeshPtr mesh, Pinned pins) {
+Plan Propagate(GraphPtr graph, std::shared_ptr<const Dataflow> flow, MeshPtr mesh, Pinned pins,
+               const std::map<int, Strategy>& chosen) {
   Plan plan = {std::move(graph), std::move(flow), std::move(mesh)};
-  Propagation(*plan.graph, *plan.flow, *plan.mesh, std::move(pins)).Run(plan);
+  Propagation(*plan.graph, *plan.flow, *plan.mesh, std::move(pins), chosen).Run(plan);
+  if (!chosen.empty()) CheckGradientsPass(plan);
   if (plan.flow->is_training()) plan.training.recomputed = plan.graph->recomputed();
   return plan;
 }

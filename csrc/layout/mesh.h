@@ -62,7 +62,7 @@ using MeshPtr = std::shared_ptr<const Mesh>;
 
 // Ranks arranged on named axes. Meshes are immutable and interned: equal meshes are one object,
 // so comparing two costs the same on 8 ranks as on 100,000.
-class Mesh {
+class Mesh : public std::enable_shared_from_this<Mesh> {
  public:
   // `ranks` is in row-major order. With no names, the axes are d0, d1, ...
   static MeshPtr Create(Shape shape, std::vector<int64_t> ranks, std::vector<std::string> names);

@@ -1,52 +1,9 @@
 #include "planner/cost.h"
 
-#include "layout/geometry.h"
 #include "program/memory.h"
 
 namespace spmd {
 namespace {
-
-// Beside a float input, an integer one holds indices or labels.
-bool Contracts(const Signature& sig) {
-  const bool is_exact = IsExact(sig.outputs[0].type.dtype);
-  for (int factor = 0; factor < sig.factors.size(); ++factor) {
-    const auto has_it = [&](const OperandInfo& input) {
-      return input.Has(factor) && !input.is_unread() && IsExact(input.type.dtype) == is_exact;
-    };
-    if (sig.factors[factor].kind == FactorKind::kReduce &&
-        std::ranges::count_if(sig.inputs, has_it) > 1) {
-      return true;
-    }
-  }
-  return false;
-}
-
-double Flops(const Signature& sig, const Strategy& strategy, const Mesh& mesh) {
-  const auto local = [&](int factor) {
-    return static_cast<double>(
-        LargestShard(sig.factors[factor].size, strategy.factors.CutsOf(factor), mesh));
-  };
-  double total = 0;
-  for (const OpCost::Multiplication& product : sig.cost.multiplications) {
-    double count = product.scale;
-    for (int factor : product.factors) count *= local(factor);
-    if (product.sorted_by >= 0 && count > 0) {
-      // Some rank's run of indices falls within its groups, or covers them: the cuts do not add up.
-      const auto share = [&](int factor) {
-        return local(factor) / static_cast<double>(std::max<int64_t>(sig.factors[factor].size, 1));
-      };
-      count *= std::min(1.0, share(product.sorted_by) / share(product.factors[0]));
-    }
-    total += count;
-  }
-  if (sig.cost.multiplications.empty() && Contracts(sig)) {
-    total = 1;
-    for (int factor = 0; factor < sig.factors.size(); ++factor) {
-      total *= sig.factors[factor].is_used ? local(factor) : 1;
-    }
-  }
-  return 2 * total;
-}
 
 bool IsTable(const Signature& sig, const OperandInfo& input) {
   return !Multiplies(sig) && std::ranges::any_of(input.parts, [&](const Part& part) {
@@ -55,10 +12,6 @@ bool IsTable(const Signature& sig, const OperandInfo& input) {
 }
 
 }  // namespace
-
-bool Multiplies(const Signature& sig) {
-  return !sig.cost.multiplications.empty() || Contracts(sig);
-}
 
 int64_t CostModel::NodesSpanned(AxisSet axes) {
   const auto [known, is_new] = nodes_spanned_.try_emplace(axes.bits(), 1);
@@ -162,7 +115,7 @@ Seconds CostModel::Backward(const Graph& graph, const Dataflow& flow, int node,
              Bytes(sig.inputs[i].type, InputLayout(sig, i, strategy));
     products += flow.gives_gradient(node, i) && !sig.inputs[i].is_addend;
   }
-  return {Roofline(sig, strategy, std::min(products, 2), bytes),
+  return {Roofline(sig, strategy, std::min(products, kMostBackwardProducts), bytes),
           flow.gives_gradient(node, 0) ? Statistics(sig, strategy, true) : 0};
 }
 

@@ -6,6 +6,7 @@
 
 #include "graph/dataflow.h"
 #include "layout/step.h"
+#include "rule/flops.h"
 
 namespace spmd {
 
@@ -31,9 +32,6 @@ struct Seconds {
     communication += other.communication;
   }
 };
-
-// Whether the op multiplies matrices, in one form or another.
-bool Multiplies(const Signature& sig);
 
 class CostModel {
  public:

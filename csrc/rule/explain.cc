@@ -120,4 +120,22 @@ std::string ExplainInference(const ShardedOp& sharded, std::span<const Layout> g
   return collectives.empty() ? text + "\n  No collectives." : text;
 }
 
+std::string ExplainBackward(const Inference& backward) {
+  const Op& op = *backward.sharded.op;
+  const Mesh& mesh = *backward.sharded.mesh;
+  std::string text = Cat("the backward of ", op.call.name(), " on mesh ", mesh);
+  const auto show = [&](std::string_view name, const Spec& gradient) {
+    text +=
+        Cat("\n  the gradient of ", name, ": ", FormatSpec(gradient.type, gradient.layout, &mesh));
+  };
+  const std::vector<Spec> taken = backward.inputs(), given = backward.outputs();
+  const std::vector<Collective> collectives = backward.collectives();
+  for (int i = 0; i < std::ssize(taken); ++i) show(op.sig.outputs[i].name.view(), taken[i]);
+  for (const Collective& collective : collectives) {
+    text += Cat("\n  ", FormatCollective(collective), ": ", collective.reason);
+  }
+  for (int i = 0; i < std::ssize(given); ++i) show(op.InputName(i), given[i]);
+  return collectives.empty() ? text + "\n  No collectives." : text;
+}
+
 }  // namespace spmd

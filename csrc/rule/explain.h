@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "rule/op.h"
+#include "rule/inference.h"
 
 namespace spmd {
 
@@ -21,5 +21,6 @@ std::string ExplainMove(const ShardedOp& sharded, int input, const Layout& given
 
 // Each operand's layout, with the collectives that get it there and why.
 std::string ExplainInference(const ShardedOp& sharded, std::span<const Layout> given);
+std::string ExplainBackward(const Inference& backward);
 
 }  // namespace spmd

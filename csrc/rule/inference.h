@@ -7,15 +7,25 @@
 
 namespace spmd {
 
-// How an op runs on inputs that come in given layouts.
+// How an op runs on inputs that come in given layouts, or how its backward then runs.
 struct Inference {
   ShardedOp sharded;
-  SmallVector<Layout, 3> given;  // The inputs' layouts before any move.
+  SmallVector<Layout, 3> given;  // The op's inputs' layouts before any move.
+  // It takes the gradients of the op's outputs, and gives those of the op's inputs.
+  bool is_backward = false;
 
-  // The spec that an input must be brought to. An unread one stays as it is given.
-  Spec input(int i) const;
+  // The specs that the inputs must be brought to. An unread one stays as it is given.
+  std::vector<Spec> inputs() const;
+  std::vector<Spec> outputs() const;
   // The collectives that move the inputs, and then those inside the op.
   std::vector<Collective> collectives() const;
+  // Empty if the op's stock kernel is right on every rank's shards.
+  std::string_view kernel() const;
+  // On the busiest rank, if all sizes are known. Backward gives a gradient to every float input.
+  std::optional<double> flops() const;
+
+  // Fails if no gradient can pass through this strategy.
+  Inference Backward() const;
 };
 
 // The cheapest way to run an op on inputs in these layouts.

@@ -25,8 +25,8 @@ void AppendCollectives(std::vector<Collective>& out, std::span<const ReshardStep
     if (step.kind == StepKind::kAllReduce || step.kind == StepKind::kReduceScatter) {
       op = step.from.op;
     }
-    out.push_back(
-        {step.kind, mesh.names(step.axes), BytesSent(step, type, mesh), op, node, reason});
+    out.push_back({step.kind, mesh.names(step.axes), BytesSent(step, type, mesh), op, node, reason,
+                   /*is_backward=*/false, mesh.shared_from_this()});
   }
 }
 
@@ -67,6 +67,7 @@ void ShardedOp::AppendStatistics(std::vector<Collective>& out, const std::string
                       Cat(op->call.name(), " combines ", is_backward ? "the gradient of " : "",
                           statistic.name, " across its shards"),
                       node);
+    out.back().is_backward = is_backward;
   }
 }
 

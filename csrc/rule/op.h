@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <tuple>
 #include <vector>
 
 #include "layout/step.h"
@@ -28,8 +29,12 @@ struct Collective {
   std::string node;
   std::string reason;
   bool is_backward = false;
+  MeshPtr mesh;  // For its price.
 
-  friend bool operator==(const Collective&, const Collective&) = default;
+  friend bool operator==(const Collective& a, const Collective& b) {
+    return std::tie(a.kind, a.axes, a.bytes, a.op, a.node, a.reason, a.is_backward) ==
+           std::tie(b.kind, b.axes, b.bytes, b.op, b.node, b.reason, b.is_backward);
+  }
 };
 
 // Appends the collectives among `steps`, leaving out the local ones.

@@ -39,6 +39,13 @@ inline Layout NeededLayout(const Signature& sig, int input, const Strategy& stra
 }
 Layout OutputLayout(const Signature& sig, int output, const Strategy& strategy);
 
+// The layout of a gradient: cut as its value is, and partial along those of `differing` that
+// replicate the value. Ranks along those axes did different work with it.
+inline Layout GradientLayout(Layout layout, AxisSet differing = {}) {
+  layout.SetPartial(differing - layout.used_axes(), ReduceOp::kSum);
+  return layout;
+}
+
 // An operand's cut as a cut of a factor, or nothing if it lies within none.
 std::optional<Cut> ToFactor(const Signature& sig, const OperandInfo& operand, const Cut& cut);
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from spmd import _core
-from spmd._core import DistTensorSpec, ShardingError
+from spmd._core import DistTensorSpec, ProcessMesh, ShardingError
 from spmd._runtime.call import Call
+from spmd._strategy import Strategy
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,10 @@ class Graph:
     def spec(self, name: str) -> DistTensorSpec:
         """The shape and dtype of an input, a parameter, a node's result or an output."""
         return self._core.value(value_named(self, name)).spec
+
+    def strategies(self, node: str, mesh: ProcessMesh) -> list[Strategy]:
+        """Every legal way to run the node of this name, as `spmd.strategies` lists them."""
+        return list(map(Strategy, self._core.strategies(node, mesh)))
 
     def __repr__(self) -> str:
         return (

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from spmd import _core
-from spmd._core import ShardingError
+from spmd._core import Collective, Inference, ShardingError
 from spmd._plan.presets import PRESETS
+from spmd._strategy import Strategy, inference_of
 from spmd._text import files
 from spmd._text.names import unknown
 from spmd._text.units import check_size, quantity, readable
@@ -165,6 +166,17 @@ class Cluster:
         """A copy with other settings, checked as any cluster is."""
         return type(self)(**self._to_fields() | changes)
 
+    def seconds(self, work: Strategy | Inference | Collective) -> float:
+        """The planner's price for a collective, or for an op with the collectives that it lists."""
+        if isinstance(work, Collective):
+            return _prices(self).of_collective(work)
+        if not isinstance(work, Strategy | Inference):
+            raise TypeError(
+                "seconds takes a strategy, an Inference or a Collective, "
+                f"got {type(work).__name__}."
+            )
+        return _prices(self).of_op(inference_of(work) if isinstance(work, Strategy) else work)
+
     def _rate(self, dtype: str) -> float:
         own = self.flops.get(_DTYPES.get(dtype, ""), min(self.flops.values()))
         return self.flops[self.precision] if dtype in ("f32", "bf16", "f16") else own
@@ -176,6 +188,11 @@ class Cluster:
         return _core.Cluster(
             self.devices_per_node, self._rate, self.memory_bandwidth, inside, between, states
         )
+
+
+@functools.lru_cache(maxsize=8)
+def _prices(cluster: Cluster) -> _core.Prices:
+    return _core.Prices(cluster._native())
 
 
 _preset = functools.cache(Cluster.load)

@@ -10,6 +10,7 @@ from spmd._graph import Graph, core_of, value_named
 from spmd._plan import costs, explain, reader, search, writer
 from spmd._plan.cluster import Cluster
 from spmd._plan.contents import PlanContents
+from spmd._strategy import Strategy
 from spmd._text import files
 
 
@@ -103,6 +104,17 @@ class Plan:
         return [node.name for node in self._graph.nodes() if node.is_fallback]
 
     @property
+    def unpriced(self) -> list[str]:
+        """The names of the nodes whose custom rules state no cost, though they seem to multiply."""
+        return [node.name for node in self._graph.nodes() if node.is_unpriced]
+
+    @functools.cached_property
+    def strategies(self) -> Mapping[str, Strategy]:
+        """How each node runs, by its name."""
+        nodes = zip(self._graph.nodes(), self._contents.ops, strict=True)
+        return {node.name: Strategy(op) for node, op in nodes}
+
+    @property
     def pins(self) -> dict[str, str]:
         return dict(self._contents.pins)
 
@@ -163,9 +175,10 @@ class Plan:
     def __repr__(self) -> str:
         kinds = Counter(collective.kind for collective in self.collectives)
         traffic = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
+        unpriced = f"; {len(self.unpriced)} nodes state no cost" if self.unpriced else ""
         return (
             f"Plan({len(self.graph.nodes)} nodes on mesh {self.mesh}: "
-            f"{traffic or 'no collectives'}; {len(self.fallbacks)} fallbacks)"
+            f"{traffic or 'no collectives'}; {len(self.fallbacks)} fallbacks{unpriced})"
         )
 
     def __eq__(self, other: object) -> bool:

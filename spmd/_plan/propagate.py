@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from spmd import _core
-from spmd._core import ProcessMesh, ShardingError
+from spmd._core import Inference, ProcessMesh, ShardingError
 from spmd._graph import Graph, core_of, front_end_of
 from spmd._plan.cluster import Cluster, as_cluster
 from spmd._plan.contents import PlanContents
@@ -54,6 +54,24 @@ def as_text(pins: Mapping[str, Any], mesh: ProcessMesh) -> dict[str, str]:
     return {key: str(mesh._layout(layout)) for key, layout in pins.items()}
 
 
+def _choices(strategies: Mapping[str, Any] | None) -> list[tuple[str, Any, Any]]:
+    if not isinstance(strategies, Mapping | None):
+        raise TypeError(
+            "propagate: strategies must be a dict from nodes' names to their strategies, "
+            f"got {type(strategies).__name__}."
+        )
+    choices = []
+    for name, strategy in (strategies or {}).items():
+        pair = (strategy.inputs, strategy.outputs) if isinstance(strategy, Inference) else strategy
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise TypeError(
+                f'propagate: the strategy for "{name}" must be one of graph.strategies(name, '
+                f"mesh), got {strategy!r:.60}."
+            )
+        choices.append((name, pair[0], pair[1]))
+    return choices
+
+
 def propagate(
     graph: Graph,
     mesh: ProcessMesh,
@@ -61,6 +79,7 @@ def propagate(
     training: bool | Sequence[str] = False,
     *,
     cluster: Cluster | Pathlike = "h100",
+    strategies: Mapping[str, Any] | None = None,
 ) -> Plan:
     """Lays out every tensor of `graph`, starting from the layouts in `pins`.
 
@@ -69,10 +88,13 @@ def propagate(
 
     `training=True` adds the backward pass. It starts from the output named `loss` or, if there is
     none, from all that are differentiable. A list in its place names the outputs to start from.
+
+    `strategies` fixes how some nodes run, or all, by their names: see `Graph.strategies`. A
+    built-in model then does not use its own pins.
     """
     given = checked_pins("propagate", graph, mesh, pins)
-    if pins is None:
+    if pins is None and strategies is None:
         given = fit_pins(front_end_of(graph).default_pins, mesh) | given
     outputs = checked_training("propagate", training)
-    core = _core.propagate(core_of(graph), mesh, list(given.items()), outputs)
+    core = _core.propagate(core_of(graph), mesh, list(given.items()), outputs, _choices(strategies))
     return Plan(PlanContents(graph, mesh, core, as_cluster(cluster), as_text(given, mesh)))

@@ -10,6 +10,7 @@ from spmd._core import Collective, ProcessMesh
 from spmd._graph import core_of, front_end_of
 from spmd._plan.costs import Alternative
 from spmd._plan.plan import Plan, contents_of
+from spmd._text.layers import fold_names
 from spmd._text.names import label
 
 
@@ -53,6 +54,7 @@ def summary(plan: Plan) -> dict[str, Any]:
         "memory_parts": plan.memory_parts,
         "recomputed": plan.recomputed,
         "fallbacks": plan.fallbacks,
+        "unpriced": plan.unpriced,
         "recipes": [recipe._asdict() for recipe in recipes(plan)],
         "meshes": [candidate._asdict() for candidate in plan.meshes],
         "pins": plan.pins,
@@ -77,14 +79,24 @@ def title(plan: Plan) -> str:
     return f"{model(plan)}, {mode} on {plan.mesh.size} x {plan.cluster.name}, mesh {plan.mesh}"
 
 
+def unpriced(plan: Plan) -> str | None:
+    """A warning, if one is due."""
+    if not plan.unpriced:
+        return None
+    return (
+        "The rules of these nodes state no cost, so their time is a guess: "
+        f"{fold_names(plan.unpriced)}. Call sig.multiplies in each."
+    )
+
+
 def uses(plan: Plan) -> dict[str, tuple[str, str]]:
     """For each parameter: the layout that its first user takes it in, and that of the result."""
     graph = core_of(plan.graph)
     names = {value.id: value.name for value in graph.parameters().values()}
     found: dict[str, tuple[str, str]] = {}
     for node, op in zip(graph.nodes(), contents_of(plan).ops, strict=True):
-        for value, spec, is_unread in zip(node.inputs, op.inputs, op._unread, strict=True):
-            if value in names and not is_unread:
+        for position, (value, spec) in enumerate(zip(node.inputs, op.inputs, strict=True)):
+            if value in names and position not in op.unread_inputs:
                 found.setdefault(names[value], (str(spec.layout), str(op.outputs[0].layout)))
     return found
 

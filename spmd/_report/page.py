@@ -117,6 +117,8 @@ def render(plan: Plan) -> str:
         warnings.append(
             f"Fallbacks: these nodes have no rule, so every device runs them whole: {names}"
         )
+    if unpriced := facts.unpriced(plan):
+        warnings.append(unpriced)
 
     graph, core = core_of(plan.graph), contents_of(plan).core
     makers = {value: (node.op, node.line) for node in graph.nodes() for value in node.outputs}

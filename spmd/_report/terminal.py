@@ -169,6 +169,8 @@ def summary(plan: Plan, shows_all: bool) -> RenderableType:
             f"{listed}. spmd.register_rule adds one."
         )
         parts += ["", line(warning, "bold white on red")]
+    if unpriced := facts.unpriced(plan):
+        parts += ["", line(f"WARNING: {unpriced}", "bold red")]
     return Group(*parts)
 
 

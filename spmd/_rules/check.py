@@ -86,7 +86,8 @@ def _check_strategy(example: Example, op: Inference, backward: Backward | None) 
         results = run_op(example.xp, op, example.call, inputs, exchange)
     _check_outputs(example, op, results)
     if backward:
-        backward.check(results, *op._gradient_specs)
+        gradients = op.backward()
+        backward.check(results, gradients.outputs, gradients.inputs)
 
 
 def _check(

@@ -8,6 +8,7 @@ from typing import Any
 
 from spmd import _core
 from spmd._core import DistTensorSpec, Inference, ProcessMesh, ShardingError
+from spmd._strategy import Strategy
 
 _SIZE = 8
 _MOST_TRIES = 20_000
@@ -35,11 +36,12 @@ _GUESSES: dict[str, list[Any]] = {
 }
 
 
-def strategies(
-    op: str, /, *args: Any, **attrs: Any
-) -> list[tuple[list[DistTensorSpec], list[DistTensorSpec]]]:
-    """Every legal (inputs, outputs) of an op on its inputs' mesh. Their layouts do not matter."""
-    return [(found.inputs, found.outputs) for found in _core.all_inferences(op, *args, **attrs)]
+def strategies(op: str, /, *args: Any, **attrs: Any) -> list[Strategy]:
+    """Every legal way to run an op on its inputs' mesh. Their layouts do not matter.
+
+    Each is the pair (inputs, outputs), and has all the members of an `Inference`.
+    """
+    return list(map(Strategy, _core.all_inferences(op, *args, **attrs)))
 
 
 def _by_total_index(choices: list[list[Any]]) -> Iterator[list[Any]]:

@@ -39,8 +39,10 @@ def _cuts_that_work(example: Example, gradients: Gradients | None) -> Iterator[s
     if plain._is_random or plain._is_in_place:
         return
     known = {tuple(str(spec._reduced) for spec in op.inputs) for op in offered}
-    operands = zip(plain.inputs, plain._unread, strict=True)
-    choices = [[spec] if is_unread else [spec, *_cuts(spec, mesh)] for spec, is_unread in operands]
+    choices = [
+        [spec] if position in plain.unread_inputs else [spec, *_cuts(spec, mesh)]
+        for position, spec in enumerate(plain.inputs)
+    ]
     for specs in itertools.islice(itertools.product(*choices), _MOST_CUTS_TRIED):
         if tuple(map(str, specs)) in known:
             continue

@@ -82,9 +82,7 @@ class Local:
         self._parameters = op._parameters
         self._operands = op._operands
         # An unread input is not moved, so its shard may not have the shape that the kernel needs.
-        self._unread_shapes = {
-            i: self.shard._input_shape(i) for i, is_unread in enumerate(op._unread) if is_unread
-        }
+        self._unread_shapes = {i: self.shard._input_shape(i) for i in op.unread_inputs}
         self._unplaced = call.replacing(op.local_attrs(rank))
 
     def input(self, name: str) -> Array:

@@ -8,8 +8,9 @@ except ImportError as error:
     ) from error
 
 from spmd.torch._capture.build import capture
+from spmd.torch._dtensor_rules import register_with_dtensor
 from spmd.torch._parallelize import parallelize
 from spmd.torch._placements import to_placements
 from spmd.torch._simulate import simulate
 
-__all__ = ["capture", "parallelize", "simulate", "to_placements"]
+__all__ = ["capture", "parallelize", "register_with_dtensor", "simulate", "to_placements"]

@@ -17,6 +17,7 @@ from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field, fields
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
@@ -28,6 +29,8 @@ if __name__ == "__main__":
 
 import spmd
 from spmd._rules.example import Example
+from spmd._runtime import execute
+from spmd._runtime.call import Local
 from spmd._runtime.kernels import cross_entropy, norm, reduction
 from spmd._runtime.kernels.registry import kernel_of
 from spmd.torch._aten import rule_call
@@ -69,6 +72,14 @@ class Recorder(TorchDispatchMode):
         with self:
             result = op.decompose(*args, **kwargs)
         return op(*args, **kwargs) if result is NotImplemented else result
+
+
+class StockWhereClaimed(Local):
+    """Where a strategy names no kernel, even a rank with nothing to do runs the stock one."""
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.is_idle = self.is_idle and self.op.kernel is not None
 
 
 @dataclass
@@ -251,7 +262,7 @@ def infos_with_rules():
 
 def check(infos, most_samples=None, seed=0):
     tally = Tally()
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), mock.patch.object(execute, "Local", StockWhereClaimed):
         warnings.simplefilter("ignore")
         for info in infos:
             check_entry(tally, info, most_samples, seed)
