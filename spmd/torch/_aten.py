@@ -36,11 +36,17 @@ def _runnable(target: Any) -> Callable[..., Any]:
             return kwargs["self"].reshape(kwargs["size"])
         if target is aten.copy.default:  # PyTorch has no derivative for it.
             return kwargs["src"].to(kwargs["self"].dtype, copy=True).expand(kwargs["self"].shape)
+        if target is aten.histc.default and "self" in kwargs and kwargs["self"].is_cpu:
+            kwargs["self"] = _as_float(kwargs["self"])  # Only other devices count integers.
         if reads_strides:
             args, kwargs = pytree.tree_map_only(torch.Tensor, _compact, (args, kwargs))
         return target(*args, **kwargs)
 
     return run
+
+
+def _as_float(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.is_floating_point() else tensor.double()
 
 
 def _compact(tensor: torch.Tensor) -> torch.Tensor:

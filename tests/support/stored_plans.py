@@ -16,7 +16,7 @@ import torch
 
 import spmd
 from support import attention
-from support.distributed import assert_same_step, meshes
+from support.distributed import assert_same, assert_same_step, meshes
 
 IS_PADDED = {"llama": False, "mistral": True, "mixtral": False}
 EXPERTS = {"*.experts.*_proj": "[d, _, _]"}
@@ -73,6 +73,10 @@ def a_plan_from_the_meta_device_trains_the_loaded_mixtral():
     graph = spmd.torch.capture(ghost, (), example)
     plan = spmd.propagate(graph, meshes(d=2)[0], EXPERTS, training=True)
     attention.assert_trains_like_one_process(model, plan, batch)
+
+    loaded_later = spmd.torch.parallelize(ghost, plan, meshes(d=2)[1])
+    loaded_later.load_state_dict(model.state_dict())
+    assert_same("the loss", loaded_later(**batch).loss, model(**batch).loss)
 
 
 CHECKS = {f"stored-{name}": functools.partial(a_stored_plan_trains, name) for name in IS_PADDED}
