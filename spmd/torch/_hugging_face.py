@@ -20,6 +20,13 @@ _HEADS = {  # In order of preference, with the ending of their classes' names.
     "CAUSAL_LM": "ForCausalLM",
     "IMAGE_CLASSIFICATION": "ForImageClassification",
 }
+_WITH_A_LOSS = (
+    *_HEADS.values(),
+    "ForSequenceClassification",
+    "ForTokenClassification",
+    "LMHeadModel",
+)
+_POSITION_TABLES = ("wpe", "position_embeddings", "embed_positions")
 _LONGEST_SEQ = 8192
 
 
@@ -44,22 +51,19 @@ def make_config(fields: Mapping[str, Any]) -> Any:
         ) from error
 
 
+def _class_names(config: Any) -> list[str]:
+    """Those that return a loss: the config's own architectures, and then its type's usual ones."""
+    own = map(str, config.architectures or ())
+    names = [name for name in own if name.endswith(_WITH_A_LOSS) and hasattr(transformers, name)]
+    for head in _HEADS:
+        table = getattr(modeling_auto, f"MODEL_FOR_{head}_MAPPING_NAMES")
+        usual = table.get(config.model_type, ())
+        names += [usual] if isinstance(usual, str) else usual
+    return names
+
+
 def make_model(config: Any, dtype: torch.dtype) -> Any:
-    """The config's own architecture if it returns a loss, and otherwise the type's usual one."""
-    tables = (getattr(modeling_auto, f"MODEL_FOR_{head}_MAPPING_NAMES") for head in _HEADS)
-    found = [table.get(config.model_type, ()) for table in tables]
-    names = [name for entry in found for name in ([entry] if isinstance(entry, str) else entry)]
-    endings = (
-        *_HEADS.values(),
-        "ForSequenceClassification",
-        "ForTokenClassification",
-        "LMHeadModel",
-    )
-    names[:0] = [
-        n
-        for n in config.architectures or ()
-        if str(n).endswith(endings) and hasattr(transformers, n)
-    ]
+    names = _class_names(config)
     if not names:
         raise ShardingError(
             f'the model type "{config.model_type}" has no head for text or image classes. '
@@ -73,30 +77,29 @@ def make_model(config: Any, dtype: torch.dtype) -> Any:
         ) from error
 
 
+def _image_inputs(model: Any, batch: int) -> dict[str, Any]:
+    config = model.config.get_text_config()
+    size, channels = getattr(config, "image_size", 224), getattr(config, "num_channels", 3)
+    sides = (size, size) if isinstance(size, int) else size
+    return {
+        "pixel_values": torch.randn(batch, channels, *sides, dtype=model.dtype),
+        "labels": torch.randint(config.num_labels, (batch,)),
+    }
+
+
 def make_inputs(model: Any, batch: int, seq: int | None) -> dict[str, Any]:
-    config, name = model.config.get_text_config(), type(model).__name__
     if model.main_input_name == "pixel_values":
-        side = getattr(config, "image_size", 224)
-        shape = (
-            batch,
-            getattr(config, "num_channels", 3),
-            *((side, side) if isinstance(side, int) else side),
-        )
-        return {
-            "pixel_values": torch.randn(shape, dtype=model.dtype),
-            "labels": torch.randint(config.num_labels, (batch,)),
-        }
+        return _image_inputs(model, batch)
+    config, name = model.config.get_text_config(), type(model).__name__
     longest = getattr(config, "max_position_embeddings", None) or 1024
-    has_table = any(
-        n.endswith(("wpe", "position_embeddings", "embed_positions"))
-        for n, _ in model.named_modules()
-    )
+    has_table = any(path.endswith(_POSITION_TABLES) for path, _ in model.named_modules())
     if seq is not None and seq > longest and has_table:
         raise ShardingError(f"{name} takes at most {longest} positions, got {seq}.")
     ids = torch.randint(config.vocab_size, (batch, seq or min(longest, _LONGEST_SEQ)))
     inputs: dict[str, Any] = {"input_ids": ids, "labels": ids}
     if "Classification" in name:
-        inputs["labels"] = torch.randint(config.num_labels, ids.shape[: 1 + ("Token" in name)])
+        label_shape = ids.shape if "Token" in name else (batch,)
+        inputs["labels"] = torch.randint(config.num_labels, label_shape)
     if "use_cache" in inspect.signature(model.forward).parameters:
         inputs["use_cache"] = False
     return inputs
@@ -113,26 +116,24 @@ def reduced(fields: Mapping[str, Any], ranks: int) -> dict[str, Any]:
         "num_key_value_heads num_local_experts num_experts n_routed_experts": unit,
         "hidden_size n_embd d_model": width,
         "head_dim d_kv ssm_state_size state_size chunk_size": 8,
-        "intermediate_size moe_intermediate_size d_ff encoder_ffn_dim decoder_ffn_dim vocab_size": 2
-        * width,
+        "intermediate_size moe_intermediate_size d_ff encoder_ffn_dim decoder_ffn_dim": 2 * width,
+        "vocab_size": 2 * width,
         "mamba_num_heads": 2 * heads,
         "mamba_head_dim": 8,
         "num_experts_per_tok n_groups": 2,
         "pad_token_id bos_token_id eos_token_id decoder_start_token_id": 1,
     }
     full = make_config(fields).to_dict()
-    small = {
+    small: dict[str, Any] = {
         k: size for names, size in sizes.items() for k in names.split() if full.get(k) is not None
     }
-    if (
-        full.get("num_key_value_heads") == full.get("num_attention_heads")
-        and "num_key_value_heads" in small
-    ):
+    is_grouped = full.get("num_key_value_heads") != full.get("num_attention_heads")
+    if "num_key_value_heads" in small and not is_grouped:
         small["num_key_value_heads"] = heads
     if "expand" in full and "num_heads" in small:  # Mamba-2's heads make up the widened width.
         small["num_heads"] = full["expand"] * width // 8
     for key in ("layer_types", "layers_block_type", "mlp_layer_types"):
-        if kinds := full.get(key):  # One layer of each kind, and two at least.
-            small[key] = (list(dict.fromkeys(kinds)) * 2)[: max(2, len(set(kinds)))]  # type: ignore[assignment]
-            small["num_hidden_layers"] = max(2, len(set(kinds)))
+        if kinds := list(dict.fromkeys(full.get(key) or ())):
+            small[key] = kinds if len(kinds) > 1 else kinds * 2  # Two layers at least.
+            small["num_hidden_layers"] = len(small[key])
     return small
