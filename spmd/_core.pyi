@@ -383,6 +383,7 @@ class Problem:
     def solve(self, seconds: float, gap: float) -> tuple[list[int] | None, float, float]: ...
 
 class Request:
+    is_for_xla: bool
     def __init__(
         self,
         graph: Graph,

@@ -111,6 +111,7 @@ void BindPlanner(py::module_& module) {
       .def("of_collective", &Prices::OfCollective);
   PrivateClass<Request>(module, "Request")
       .def(py::init(&ToRequest))
+      .def_readwrite("is_for_xla", &Request::is_for_xla)
       .def("rule_out",
            [](Request& self, int value, py::handle layout) {
              self.ruled_out = {value, ToLayout(layout, *self.mesh)};

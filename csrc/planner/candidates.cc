@@ -2,6 +2,7 @@
 
 #include "graph/propagate.h"
 #include "layout/geometry.h"
+#include "layout/text.h"
 #include "planner/cost.h"
 
 namespace spmd {
@@ -69,15 +70,24 @@ Pinned BatchPins(const Graph& graph, const Mesh& mesh, AxisSet axes) {
 }  // namespace
 
 Candidates::Candidates(GraphPtr graph, std::shared_ptr<const Dataflow> flow, MeshPtr mesh,
-                       const Pinned& pins, std::optional<Recipe> recipe)
+                       const Pinned& pins, std::optional<Recipe> recipe, bool is_for_xla)
     : graph_(*graph),
       flow_(*flow),
       mesh_(*mesh),
       pins_(pins),
       recipe_(recipe),
+      is_for_xla_(is_for_xla),
       axes_(mesh->axes() - mesh->unit_axes()),
       groups_(GroupAxes(axes_)),
       strides_(graph->nodes().size()) {
+  for (size_t id = 0; id < pins.size(); ++id) {
+    const Value& value = graph_.values()[id];
+    if (!pins[id] ||
+        (CanRun(value.type.shape, *pins[id]) && (!is_for_xla || pins[id]->partial.empty())))
+      continue;
+    Fail(Quote(value.name), " is pinned to ", FormatSpec(value.type, *pins[id], &mesh_),
+         ", but JAX has no uneven, strided or partial sharding. Pin it to even cuts, or unpin it.");
+  }
   FindOrigins();
   FindStrides();
   // Propagation adds the strategies that unusual pins call for, and shows where the batch goes.
@@ -112,6 +122,24 @@ Candidates::Candidates(GraphPtr graph, std::shared_ptr<const Dataflow> flow, Mes
     }
     lists_.push_back(list);
   }
+}
+
+bool Candidates::CanRun(const Shape& shape, const Layout& layout) const {
+  return !is_for_xla_ || std::ranges::all_of(layout.cuts, [&](const Cut& cut) {
+    const std::span<const Cut> cuts = layout.CutsOf(cut.dim);
+    return IsContiguous(cuts, mesh_) && IsEven(cuts, shape[cut.dim], mesh_);
+  });
+}
+
+bool Candidates::CanRun(const Signature& sig, const Strategy& strategy) const {
+  if (!is_for_xla_) return true;
+  for (int i = 0; i < sig.inputs.size(); ++i) {
+    if (!CanRun(sig.inputs[i].type.shape, InputLayout(sig, i, strategy))) return false;
+  }
+  for (int i = 0; i < sig.outputs.size(); ++i) {
+    if (!CanRun(sig.outputs[i].type.shape, OutputLayout(sig, i, strategy))) return false;
+  }
+  return strategy.factors.partial.empty();
 }
 
 void Candidates::FindOrigins() {
@@ -298,7 +326,8 @@ std::vector<Candidate> Candidates::ListFor(int id, const Strategy* seed) const {
       std::ranges::find(strategies, seed->factors, &Strategy::factors) == strategies.end()) {
     strategies.push_back(*seed);
   }
-  if (recipe_) KeepToRecipe(id, *seed, strategies);
+  std::erase_if(strategies, [&](const Strategy& strategy) { return !CanRun(sig, strategy); });
+  if (recipe_ && CanRun(sig, *seed)) KeepToRecipe(id, *seed, strategies);
   if (flow_.is_differentiated(id)) {
     std::erase_if(strategies, [&](const Strategy& strategy) {
       return !AxesThatBlockGradients(sig, strategy, mesh_).empty();
@@ -307,7 +336,7 @@ std::vector<Candidate> Candidates::ListFor(int id, const Strategy* seed) const {
 
   // Deferring the reduction of a partial gradient pays only on the way to a weight.
   const bool may_defer = flow_.is_differentiated(id) && origins_[node.outputs[0]] == kWeights &&
-                         !sig.has_opaque_backward;
+                         !sig.has_opaque_backward && !is_for_xla_;
   std::vector<Candidate> list;
   for (const Strategy& strategy : strategies) {
     const size_t first = list.size();
@@ -358,6 +387,7 @@ std::vector<Layout> Candidates::OfSource(int id, std::span<const Layout> needed)
       return layout.CutsOf(cut.dim).size() > 1 && !IsContiguous(layout.CutsOf(cut.dim), mesh_);
     });
   });
+  std::erase_if(layouts, [&](const Layout& layout) { return !CanRun(shape, layout); });
   if (recipe_) {
     const auto distance = [&](const Layout& layout) {
       const int count = (layout.cut_axes() & recipe_->data_axes).size();

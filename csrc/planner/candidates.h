@@ -24,7 +24,7 @@ using CandidateList = std::shared_ptr<const std::vector<Candidate>>;
 class Candidates {
  public:
   Candidates(GraphPtr graph, std::shared_ptr<const Dataflow> flow, MeshPtr mesh, const Pinned& pins,
-             std::optional<Recipe> recipe);
+             std::optional<Recipe> recipe, bool is_for_xla);
 
   // Bookkeeping, such as masks and rotary tables, comes from indices and constants alone. It is
   // small and every layer reads it, so it is left out of the problem and laid out afterwards.
@@ -35,6 +35,11 @@ class Candidates {
   std::vector<Layout> OfSource(int value, std::span<const Layout> needed) const;
 
   const std::optional<Recipe>& recipe() const { return recipe_; }
+  bool is_for_xla() const { return is_for_xla_; }
+  // Whether the stack that will run the plan can express this. XLA has only even, contiguous cuts,
+  // and completes a reduction at the op that leaves it pending.
+  bool CanRun(const Signature& sig, const Strategy& strategy) const;
+  bool CanRun(const Shape& shape, const Layout& layout) const;
 
  private:
   enum Origin : uint8_t { kBookkeeping, kWeights, kData };
@@ -53,6 +58,7 @@ class Candidates {
   const Mesh& mesh_;
   const Pinned& pins_;
   const std::optional<Recipe> recipe_;
+  const bool is_for_xla_;
   const AxisSet axes_;                    // Those larger than 1.
   const SmallVector<AxisSet, 3> groups_;  // The axes of each take the same role.
   std::vector<Origin> origins_;

@@ -46,6 +46,18 @@ std::vector<Region> RecomputedRegions(const Formulation& formulation, const std:
   return regions;
 }
 
+// Propagation knows no stack. What it chose and the stack lacks gives way to replication.
+void KeepRunnable(const Setting& setting, int id, Plan& plan) {
+  const Node& node = plan.graph->nodes()[id];
+  if (!setting.candidates.CanRun(node.op->sig, plan.strategies[id])) plan.strategies[id] = {};
+  for (int value : node.outputs) {
+    const Shape& shape = plan.graph->values()[value].type.shape;
+    if (!setting.candidates.CanRun(shape, plan.layouts[value])) {
+      plan.layouts[value] = Layout::Replicated(shape.size());
+    }
+  }
+}
+
 // Each bookkeeping value is made in the cuts that all its users share, so they need only slice it.
 void LayOutBookkeeping(const Setting& setting, Plan& plan) {
   const Graph& graph = *plan.graph;
@@ -73,6 +85,7 @@ void LayOutBookkeeping(const Setting& setting, Plan& plan) {
     if (candidates.of_node(id)) continue;
     plan.strategies[id] = spread.strategies[id];
     for (int value : graph.nodes()[id].outputs) plan.layouts[value] = spread.layouts[value];
+    KeepRunnable(setting, id, plan);
   }
   for (int value = 0; value < std::ssize(pins); ++value) {
     if (pins[value] || !graph.values()[value].is_source()) continue;

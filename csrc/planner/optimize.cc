@@ -23,7 +23,8 @@ class Planner {
         flow_(std::make_shared<const Dataflow>(*request.graph, request.gradient_outputs)),
         costs_(request.cluster, *request.mesh),
         layouts_(*request.graph, costs_),
-        candidates_(request.graph, flow_, request.mesh, request.pins, request.recipe),
+        candidates_(request.graph, flow_, request.mesh, request.pins, request.recipe,
+                    request.is_for_xla),
         setting_{request.graph, flow_,  request.mesh, request.pins,
                  candidates_,   costs_, layouts_,     budget.poll} {}
 

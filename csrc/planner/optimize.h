@@ -20,6 +20,7 @@ struct Request {
   std::vector<int> gradient_outputs;  // None for inference.
   std::optional<Recipe> recipe;
   std::optional<std::pair<int, Layout>> ruled_out;  // A value, and a layout that it must not have.
+  bool is_for_xla = false;                          // See Candidates::CanRun.
 };
 
 struct Outcome {

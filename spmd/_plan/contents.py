@@ -30,6 +30,7 @@ class PlanContents:
     cluster: Cluster
     pins: dict[str, str]
     bound: float | None = None  # If it was optimized: no candidate takes fewer seconds.
+    stack: str | None = None  # What it was optimized for, which its alternatives keep to.
 
     @functools.cached_property
     def gradient_outputs(self) -> list[str]:

@@ -90,7 +90,7 @@ class _Explainer:
         pins = {self.names[i]: plan.core.spec(i).layout for i in self.pin_of if i != value}
         try:
             request = search.request(
-                plan.graph, plan.mesh, plan.cluster, pins, plan.gradient_outputs
+                plan.graph, plan.mesh, plan.cluster, pins, plan.gradient_outputs, stack=plan.stack
             )
             request.rule_out(value, own.layout)
             other, _ = request.optimize(search.TIME_LIMIT, is_cancelled)

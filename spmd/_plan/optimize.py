@@ -74,13 +74,17 @@ def optimize(
     pins: Mapping[str, Any] | None = None,
     *,
     time_limit: float = search.TIME_LIMIT,
+    stack: str | None = None,
 ) -> Plan:
     """Chooses every layout so that a step takes least time within `memory` bytes a device.
 
     `memory` defaults to the cluster's. Given a number of devices for `mesh`, it chooses the mesh
     too, with the axes `dp` and `tp`, and ranks the candidates in `plan.meshes`. After `time_limit`
     seconds it stops at the first plan that fits. `training` is as for `propagate`.
+    `stack="jax"` chooses only among what `spmd.jax.parallelize` can run.
     """
+    if stack not in (None, "spmd", "jax"):
+        raise ShardingError(f'optimize: stack must be "spmd", "jax" or None, got {stack!r:.60}.')
     limited = as_cluster(cluster) if memory is None else as_cluster(cluster).replace(memory=memory)
     is_count = isinstance(mesh, numbers.Integral) and not isinstance(mesh, bool)
     meshes: list[Any] = _meshes(int(mesh), limited) if is_count else [mesh]  # type: ignore[arg-type]
@@ -94,11 +98,12 @@ def optimize(
 
     def attempt(candidate: ProcessMesh, is_cancelled: search.IsCancelled) -> Plan | ShardingError:
         try:
-            request = search.request(graph, candidate, limited, given, outputs)
+            request = search.request(graph, candidate, limited, given, outputs, stack=stack)
             core, bound = request.optimize(max(0.0, deadline - time.monotonic()), is_cancelled)
         except ShardingError as error:  # A pin may suit only some of the meshes.
             return error
-        return Plan(PlanContents(graph, candidate, core, limited, as_text(given, candidate), bound))
+        texts = as_text(given, candidate)
+        return Plan(PlanContents(graph, candidate, core, limited, texts, bound, stack))
 
     results = search.map_on_cores(attempt, meshes)
     plans = [result for result in results if isinstance(result, Plan)]

@@ -26,9 +26,12 @@ def request(
     pins: Mapping[str, Any],
     training: bool | list[str],
     recipe: tuple[Sequence[str], bool] | None = None,
+    stack: str | None = None,
 ) -> _core.Request:
     core, items = core_of(graph), list(pins.items())
-    return _core.Request(core, mesh, items, cluster._native(), cluster.memory, training, recipe)
+    made = _core.Request(core, mesh, items, cluster._native(), cluster.memory, training, recipe)
+    made.is_for_xla = stack == "jax"
+    return made
 
 
 def map_on_cores(
@@ -60,7 +63,8 @@ def recipe_plans(plan: PlanContents, seconds: float = TIME_LIMIT) -> dict[str, _
         known["FSDP + tensor parallel"] = data, True
 
     def attempt(name: str, is_cancelled: IsCancelled) -> _core.Plan:
-        narrowed = request(plan.graph, mesh, plan.cluster, {}, plan.gradient_outputs, known[name])
+        outputs = plan.gradient_outputs
+        narrowed = request(plan.graph, mesh, plan.cluster, {}, outputs, known[name], plan.stack)
         return narrowed.optimize(seconds, is_cancelled)[0]
 
     return dict(zip(known, map_on_cores(attempt, list(known)), strict=True))
