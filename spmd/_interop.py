@@ -50,7 +50,7 @@ def spec_of(tensor: Any) -> DistTensorSpec:
     if hasattr(tensor, "device_mesh") and hasattr(tensor, "placements"):
         spec = importlib.import_module("spmd.torch._placements").spec_of_dtensor(tensor)
     elif hasattr(tensor, "sharding") and type(tensor).__module__.startswith("jax"):
-        spec = importlib.import_module("spmd.jax")._spec_of_array(tensor)
+        spec = importlib.import_module("spmd.jax._sharding").spec_of_array(tensor)
     elif type(tensor).__module__.startswith("paddle") and hasattr(tensor, "is_dist"):
         spec = _paddle_spec(tensor)
     else:

@@ -39,6 +39,8 @@ def test_examples(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     if re.search("import torch|spmd verify", "".join(text for _, text in blocks(page))):
         pytest.importorskip("transformers")
+    if page.name == "jax.md":
+        pytest.importorskip("jax", minversion="0.10")
     session = "\n".join(text for language, text in blocks(page) if language == "pycon")
     test = doctest.DocTestParser().get_doctest(session, {}, page.name, str(page), 0)
 

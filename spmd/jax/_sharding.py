@@ -1,18 +1,32 @@
-"""JAX: layouts as `NamedSharding`s."""
+"""Layouts as `NamedSharding`s."""
 
 from __future__ import annotations
 
 import math
 from typing import Any
 
-try:
-    from jax.sharding import NamedSharding, PartitionSpec
-except ImportError as error:
-    raise ImportError("spmd.jax needs JAX. Install it with: pip install jax") from error
+from jax.sharding import NamedSharding, PartitionSpec
 
 from spmd._core import DistTensorSpec, ProcessMesh, ShardingError
 
-__all__ = ["to_sharding"]
+
+def check_mesh(caller: str, subject: str, mesh: ProcessMesh, jax_mesh: Any) -> None:
+    if list(jax_mesh.shape.items()) != list(zip(mesh.dim_names, mesh.shape, strict=True)):
+        raise ShardingError(f"{caller}: {subject} is on mesh {mesh}, not {dict(jax_mesh.shape)}.")
+
+
+def partition_spec(spec: DistTensorSpec) -> Any:
+    """The spec's cuts. Whether it is partial does not count."""
+    mesh = spec._mesh
+    dims: list[list[int]] = [[] for _ in spec.shape]
+    for dim, axis, blocks in spec._cuts:
+        if blocks != math.prod(mesh.shape[outer] for outer in dims[dim]):
+            raise ShardingError(f"JAX has no strided cut, as on dim {dim} of {spec}.")
+        if spec.shape[dim] > 0 and spec.shape[dim] % (blocks * mesh.shape[axis]):
+            raise ShardingError(f"JAX has no uneven cut, as on dim {dim} of {spec}.")
+        dims[dim].append(axis)
+    names = [tuple(mesh.dim_names[axis] for axis in axes) for axes in dims]
+    return PartitionSpec(*(n[0] if len(n) == 1 else n or None for n in names))
 
 
 def to_sharding(spec: DistTensorSpec, jax_mesh: Any) -> Any:
@@ -21,28 +35,18 @@ def to_sharding(spec: DistTensorSpec, jax_mesh: Any) -> Any:
     if not isinstance(spec, DistTensorSpec) or not hasattr(jax_mesh, "axis_names"):
         kinds = f"{type(spec).__name__} and {type(jax_mesh).__name__}"
         raise TypeError(f"to_sharding takes a DistTensorSpec and a jax Mesh, got {kinds}.")
-    mesh = spec._mesh
-    if list(jax_mesh.shape.items()) != list(zip(mesh.dim_names, mesh.shape, strict=True)):
-        raise ShardingError(f"to_sharding: {spec} is on mesh {mesh}, not {dict(jax_mesh.shape)}.")
+    check_mesh("to_sharding", str(spec), spec._mesh, jax_mesh)
     if spec.partial:
         raise ShardingError(
             f"to_sharding: {spec} is partial, which a JAX sharding is not; reduce it."
         )
-
-    dims: list[list[int]] = [[] for _ in spec.shape]
-    for dim, axis, blocks in spec._cuts:
-        if blocks != math.prod(mesh.shape[outer] for outer in dims[dim]):
-            raise ShardingError(f"to_sharding: JAX has no strided cut, as on dim {dim} of {spec}.")
-        if spec.shape[dim] > 0 and spec.shape[dim] % (blocks * mesh.shape[axis]):
-            raise ShardingError(f"to_sharding: JAX has no uneven cut, as on dim {dim} of {spec}.")
-        dims[dim].append(axis)
-    names = [tuple(mesh.dim_names[axis] for axis in axes) for axes in dims]
-    return NamedSharding(
-        jax_mesh, PartitionSpec(*(n[0] if len(n) == 1 else n or None for n in names))
-    )
+    try:
+        return NamedSharding(jax_mesh, partition_spec(spec))
+    except ShardingError as error:
+        raise ShardingError(f"to_sharding: {error}") from None
 
 
-def _spec_of_array(array: Any) -> DistTensorSpec:
+def spec_of_array(array: Any) -> DistTensorSpec:
     """Ranks are device ids."""
     sharding = array.sharding
     if not isinstance(sharding, NamedSharding):

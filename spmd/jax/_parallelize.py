@@ -1,0 +1,112 @@
+"""A JAX function, run by a plan."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from spmd._core import ShardingError
+from spmd._graph import core_of
+from spmd._plan.plan import Plan, contents_of
+from spmd._text.names import unknown
+from spmd.jax._arguments import Arguments, flatten, leaf_names
+from spmd.jax._capture import capture_call, check_function
+from spmd.jax._constraints import Constraints, check_expressible
+from spmd.jax._emitter import spec_of_aval
+from spmd.jax._evaluate import Evaluator
+from spmd.jax._sharding import check_mesh, to_sharding
+
+
+def _check_plan(caller: str, plan: Any, jax_mesh: Any) -> None:
+    if not isinstance(plan, Plan) or not isinstance(jax_mesh, Mesh):
+        kinds = f"{type(plan).__name__} and {type(jax_mesh).__name__}"
+        raise TypeError(f"{caller} takes a Plan and a jax Mesh, got {kinds}.")
+    check_mesh(caller, "the plan", plan.mesh, jax_mesh)
+
+
+def _check_arguments(plan: Plan, arguments: Arguments) -> None:
+    graph = plan.graph
+    planned = {name: str(graph.spec(name)) for name in (*graph.parameters, *graph.inputs)}
+    types = zip(arguments.names, arguments.types, strict=True)
+    given = {name: str(spec_of_aval(type_, f'"{name}"')) for name, type_ in types}
+    for name in given | planned:
+        if given.get(name) != planned.get(name):
+            raise ShardingError(
+                f'parallelize: "{name}" is {given.get(name, "absent")} in this call, but '
+                f"{planned.get(name, 'absent')} in the plan. Capture and plan for these arguments."
+            )
+
+
+def _untyped(x: Any, mesh: Any) -> Any:
+    """On a mesh with explicit axes, an array's type holds its sharding. Constraints need it out."""
+    if not jax.typeof(x).sharding.mesh.explicit_axes:
+        return x
+    return jax.sharding.reshard(x, NamedSharding(mesh.abstract_mesh, PartitionSpec()))
+
+
+def _run(
+    fn: Callable[..., Any], plan: Plan, mesh: Any, arguments: Arguments
+) -> tuple[Any, list[Any], list[Any]]:
+    """The structure of the result, its leaves, and their PartitionSpecs."""
+    captured, contents = capture_call(fn, arguments, set(plan.graph.parameters)), contents_of(plan)
+    try:
+        contents = contents.rebound(captured.graph, contents.gradient_outputs)
+    except ShardingError as error:
+        raise ShardingError(f"parallelize: {error} Capture and plan this function.") from None
+
+    constraints, evaluator = Constraints(contents), Evaluator(mesh)
+    sources = zip(arguments.leaves, captured.body.inputs, strict=True)
+    held = [evaluator.hold(_untyped(x, mesh), constraints.held(value)) for x, value in sources]
+    closed = captured.jaxpr
+    results = evaluator.run(closed.jaxpr, closed.consts, held, constraints.of_body(captured.body))
+    cuts = [constraints.held(value).cuts for value in core_of(captured.graph).outputs().values()]
+    finished = [NamedSharding(mesh, each) for each in cuts]
+    return captured.structure, jax.lax.with_sharding_constraint(results, finished), cuts
+
+
+def parallelize(fn: Callable[..., Any], plan: Plan, jax_mesh: Any) -> Any:
+    """`fn` under `jax.jit`, with each array constrained to the layout that `plan` gives it.
+
+    It takes and returns what `fn` does, and `jax.grad` differentiates it. The layers that the plan
+    recomputes are checkpointed. A pending reduction in an output is completed.
+    """
+    check_function("parallelize", fn)
+    _check_plan("parallelize", plan, jax_mesh)
+    check_expressible(contents_of(plan))
+    for name, spec in (*plan.parameters.items(), *plan.inputs.items()):
+        if spec.partial:
+            raise ShardingError(
+                f'parallelize: "{name}" is {spec} in the plan, but JAX has no partial array. '
+                "Pin it to a layout with no pending reduction."
+            )
+    mesh = Mesh(jax_mesh.devices, jax_mesh.axis_names)  # Only `Auto` axes take constraints.
+
+    def step(*args: Any, **kwargs: Any) -> Any:
+        arguments, context = flatten(fn, args, kwargs), jax.sharding.get_abstract_mesh()
+        _check_arguments(plan, arguments)
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            structure, results, cuts = _run(fn, plan, mesh, arguments)
+        if context.explicit_axes:
+            results = jax.sharding.reshard(results, cuts)
+        return structure.unflatten(results)
+
+    return jax.jit(functools.wraps(fn, updated=())(step))
+
+
+def shardings(plan: Plan, jax_mesh: Any, name: str, tree: Any) -> Any:
+    """A pytree like `tree`, the argument `name`, of the `NamedSharding`s that `plan` stores it in.
+
+    It suits `jax.device_put`, and the `out_shardings` of a jitted initializer.
+    """
+    _check_plan("shardings", plan, jax_mesh)
+    sources = dict((*plan.parameters.items(), *plan.inputs.items()))
+    paths = leaf_names(tree, name)
+    for path in paths:
+        if path not in sources:
+            raise unknown("argument", path, list(sources))
+    found = [to_sharding(sources[path], jax_mesh) for path in paths]
+    return jax.tree_util.tree_structure(tree).unflatten(found)
