@@ -1,6 +1,7 @@
 #include "ops/builtin.h"
 
 #include "ops/common.h"
+#include "ops/paddle_fused.h"
 
 namespace spmd {
 
@@ -9,12 +10,12 @@ Registry& DefaultRegistry() {
   static Registry& registry = *[] {
     auto* rules = new Registry;
     for (const auto add :
-         {AddAttentionRules, AddConvolutionRules, AddCreationRules,   AddCrossEntropyRules,
-          AddEinsumRules,    AddEmbeddingRules,   AddGatherRules,     AddGradientRules,
-          AddMatmulRules,    AddNormRules,        AddPadRules,        AddPointwiseRules,
-          AddPoolingRules,   AddReductionRules,   AddReplicatedRules, AddReshapeRules,
-          AddScanRules,      AddScatterRules,     AddSliceRules,      AddSplitRules,
-          AddTileRules}) {
+         {AddAttentionRules, AddConvolutionRules, AddCreationRules,  AddCrossEntropyRules,
+          AddEinsumRules,    AddEmbeddingRules,   AddGatherRules,    AddGradientRules,
+          AddMatmulRules,    AddNormRules,        AddPadRules,       AddPaddleFusedRules,
+          AddPointwiseRules, AddPoolingRules,     AddReductionRules, AddReplicatedRules,
+          AddReshapeRules,   AddScanRules,        AddScatterRules,   AddSliceRules,
+          AddSplitRules,     AddTileRules}) {
       add(*rules);
     }
     return rules;
