@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 # In a clone, this folder shadows the installed package, which alone has the compiled core.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
+from spmd import _paddle  # noqa: F401  (It lets rules take Paddle's specs.)
 from spmd._core import (
     Collective,
     DistTensorSpec,

@@ -6,6 +6,7 @@
 namespace spmd::python {
 namespace {
 
+using enum Direction;
 using Objects = SmallVector<py::object, 8>;
 
 py::object Held(py::handle value) { return py::reinterpret_borrow<py::object>(value); }
@@ -29,8 +30,9 @@ bool TakesOutputs(const Schema& schema) { return !schema.is_custom && schema.Fin
 //   (x, y, [out,] attr, attr)     ([x, y], [[out],] {"attr": value})
 class PaddleCall : public SpecCall {
  public:
-  PaddleCall(const Rule& rule, bool is_backward, const FastArguments& args)
-      : schema_(rule.overloads[0].schema) {
+  PaddleCall(const Rule& rule, Direction direction, const FastArguments& args)
+      : schema_(rule.overloads[0].schema), is_gradient_(direction == kGradient) {
+    const bool has_outputs = direction != kForward;
     Objects& given = positional_;
     for (PyObject* value : args.positional) given.push_back(Held(value));
     py::handle attrs;
@@ -40,9 +42,9 @@ class PaddleCall : public SpecCall {
     }
     const bool is_variadic =
         !schema_.params.empty() && schema_.params[0].type == ParamType::kTensorList;
-    if (given.size() == 1 + is_backward && IsListOrTuple(given[0]) && IsListOrTuple(given.back())) {
-      if (is_backward) AppendItems(outputs_, given[1]);
-      const py::handle inputs = given[0];
+    if (given.size() == 1 + has_outputs && IsListOrTuple(given[0]) && IsListOrTuple(given.back())) {
+      if (has_outputs) AppendItems(outputs_, given[1]);
+      const py::handle inputs = given[0], outputs = given.back();
       given.clear();
       const bool is_flat = PySequence_Fast_GET_SIZE(inputs.ptr()) == 0 ||
                            !IsListOrTuple(PySequence_Fast_GET_ITEM(inputs.ptr(), 0));
@@ -51,7 +53,8 @@ class PaddleCall : public SpecCall {
       } else {
         AppendItems(positional_, inputs);
       }
-    } else if (is_backward) {
+      if (is_gradient_ && TakesOutputs(schema_)) positional_.push_back(Held(outputs));
+    } else if (has_outputs) {
       TakeOutputs();
     }
     for (int i = 0; i < positional_.size(); ++i) Add(IsAbsent(i) ? Py_None : positional_[i].ptr());
@@ -59,6 +62,7 @@ class PaddleCall : public SpecCall {
     for (size_t i = 0; i < args.names.size(); ++i) AddKeyword(args.names[i], args.values[i]);
   }
 
+  // Of the outputs, or of their gradients, of which any may be None and the last may be left out.
   SmallVector<const Layout*, 4> OutputLayouts(const Op& op) {
     for (const Operand& input : op.call.inputs()) {
       JoinMesh(op, spec(input), [&] { return op.call.NameOf(input); });
@@ -67,7 +71,14 @@ class PaddleCall : public SpecCall {
     for (const py::object& output : outputs_) {
       IsListOrTuple(output) ? AppendItems(flat, output) : flat.push_back(output);
     }
-    if (flat.size() != op.sig.outputs.size()) {
+    if (is_gradient_ && (flat.empty() || flat.size() > op.sig.outputs.size())) {
+      Fail(op.call.name(),
+           ": infer_gradient takes the inputs, with None for an absent one, and then "
+           "the gradients of ",
+           Count(op.sig.outputs.size(), "output"), ", but got ", flat.size(), " after ",
+           Count(std::ssize(op.call.inputs()), "input"), ".");
+    }
+    if (!is_gradient_ && flat.size() != op.sig.outputs.size()) {
       Fail(op.call.name(), ": infer_backward takes the inputs and then ",
            Count(op.sig.outputs.size(), "output"), ", but got ", flat.size(), " after ",
            Count(std::ssize(op.call.inputs()), "input"), ".");
@@ -77,18 +88,23 @@ class PaddleCall : public SpecCall {
       const OperandInfo& output = op.sig.outputs[i];
       layouts.push_back(nullptr);
       const PySpec* given = As<PySpec>(flat[i]);
-      const bool is_absent = given && i > 0 && given->type.shape.empty() && output.type.rank() > 0;
+      const bool is_absent = given ? i > 0 && given->type.shape.empty() && output.type.rank() > 0
+                                   : is_gradient_ && flat[i].is_none();
       if (is_absent) absent_outputs_.push_back(i);
       if (is_absent || output.is_placeholder) continue;
-      InContext([&] { return Cat(op.call.name(), ": output ", output.name); },
-                [&] {
-                  given = &ToSpec(flat[i], "it");
-                  given->Check();
-                  if (!ShapesAgree(given->type.shape, output.type.shape)) {
-                    Fail("its shape is ", given->type.shape, ", but the inputs make it ",
-                         output.type.shape, ".");
-                  }
-                });
+      InContext(
+          [&] {
+            return Cat(op.call.name(), is_gradient_ ? ": the gradient of output " : ": output ",
+                       output.name);
+          },
+          [&] {
+            given = &ToSpec(flat[i], "it");
+            given->Check();
+            if (!ShapesAgree(given->type.shape, output.type.shape)) {
+              Fail("its shape is ", given->type.shape, ", but the inputs make it ",
+                   output.type.shape, ".");
+            }
+          });
       JoinMesh(op, *given, [&] { return Cat(output.name); });
       layouts.back() = &given->attr.layout;
     }
@@ -100,6 +116,42 @@ class PaddleCall : public SpecCall {
   Answer Reply(const Op& op, const Strategy& strategy, std::span<const Layout* const> given) const {
     Answer answer;
     answer.mesh = mesh(op);
+    AppendInputs(answer, op, [&](int i) { return NeededByKernel(op, i, strategy, given); });
+    for (int i = 0; i < op.sig.outputs.size(); ++i) {
+      answer.layouts.push_back(absent_outputs_.contains(i) ? Layout()
+                                                           : OutputLayout(op.sig, i, strategy));
+    }
+    return answer;
+  }
+
+  // The attrs of the inputs and of the first `count` outputs' gradients, and those of the inputs'
+  // gradients, which are nested and spaced as the inputs are.
+  Answer ReplyWithGradients(const Op& op, const Strategy& strategy,
+                            std::span<const Layout* const> given, int count) const {
+    Answer answer;
+    answer.mesh = mesh(op);
+    AppendInputs(answer, op, [&](int i) { return NeededByKernel(op, i, strategy, given); });
+    answer.gradient_count = answer.nesting.size();
+    for (int i = 0; i < count; ++i) {
+      answer.nesting.push_back(Answer::kSingle);
+      answer.layouts.push_back(
+          absent_outputs_.contains(i) ? Layout() : OutputGradientLayout(op.sig, i, strategy));
+    }
+    Answer gradients;
+    AppendInputs(gradients, op, [&](int i) { return InputGradientLayout(op.sig, i, strategy); });
+    for (const Layout& layout : gradients.layouts) answer.layouts.push_back(layout);
+    return answer;
+  }
+
+ private:
+  // A stock kernel has no stand-in, so an input that gives a shape must have the right one.
+  static Layout NeededByKernel(const Op& op, int input, const Strategy& strategy,
+                               std::span<const Layout* const> given) {
+    const bool stays = !given.empty() && op.sig.inputs[input].reading == Reading::kDType;
+    return stays ? *given[input] : InputLayout(op.sig, input, strategy);
+  }
+
+  void AppendInputs(Answer& answer, const Op& op, const auto& layout_of) const {
     const std::span<const Operand> operands = op.call.inputs();
     const bool takes_outputs = TakesOutputs(schema_);
     auto next = operands.begin();
@@ -108,10 +160,7 @@ class PaddleCall : public SpecCall {
       const ParamType type = params[i].type;
       const auto first = next;
       for (; next != operands.end() && next->param == i; ++next) {
-        // A stock kernel has no stand-in, so an input that gives a shape must have the right one.
-        const bool stays = !given.empty() && op.sig.inputs[next->index].reading == Reading::kDType;
-        answer.layouts.push_back(stays ? *given[next->index]
-                                       : InputLayout(op.sig, next->index, strategy));
+        answer.layouts.push_back(layout_of(next->index));
       }
       if (takes_outputs) {  // Paddle lists these inputs one by one, and nothing else.
         answer.nesting.resize(answer.layouts.size(), Answer::kSingle);
@@ -126,19 +175,19 @@ class PaddleCall : public SpecCall {
         answer.nesting.push_back(Answer::kSingle);
       }
     }
-    for (int i = 0; i < op.sig.outputs.size(); ++i) {
-      answer.layouts.push_back(absent_outputs_.contains(i) ? Layout()
-                                                           : OutputLayout(op.sig, i, strategy));
-    }
-    return answer;
   }
 
- private:
   // The outputs follow the last tensor parameter.
   void TakeOutputs() {
     int first = static_cast<int>(schema_.params.size());
     while (first > 0 && !schema_.params[first - 1].takes_tensors()) --first;
-    while (first < positional_.size() && HoldsSpecs(positional_[first])) {
+    // None stands for a gradient unless it can be the first attr.
+    const auto is_no_gradient = [&] {
+      if (!is_gradient_ || !positional_[first].is_none()) return false;
+      return first == std::ssize(schema_.params) || !schema_.params[first].takes_none ||
+             std::any_of(positional_.begin() + first, positional_.end(), HoldsSpecs);
+    };
+    while (first < positional_.size() && (HoldsSpecs(positional_[first]) || is_no_gradient())) {
       outputs_.push_back(positional_[first]);
       positional_.erase(first);
     }
@@ -153,6 +202,7 @@ class PaddleCall : public SpecCall {
   }
 
   const Schema& schema_;
+  const bool is_gradient_;
   Objects positional_, outputs_;
   SmallVector<int, 2> absent_outputs_;
 };
@@ -169,23 +219,34 @@ py::tuple Answer::ToPython() const {
     }
     return attrs;
   };
-  py::list inputs(nesting.size());
-  for (int i = 0; i < nesting.size(); ++i) {
-    py::object input = nesting[i] == kSingle ? next_attr() : next_attrs(nesting[i]);
-    PyList_SET_ITEM(inputs.ptr(), i, input.release().ptr());
-  }
-  py::list outputs = next_attrs(layouts.end() - next);
+  const auto next_nested = [&](int count) {
+    py::list entries(count);
+    for (int i = 0; i < count; ++i) {
+      py::object entry = nesting[i] == kSingle ? next_attr() : next_attrs(nesting[i]);
+      PyList_SET_ITEM(entries.ptr(), i, entry.release().ptr());
+    }
+    return entries;
+  };
+  py::list inputs = next_nested(nesting.size());
+  py::list outputs =
+      gradient_count ? next_nested(gradient_count) : next_attrs(layouts.end() - next);
   py::tuple both(2);
   PyTuple_SET_ITEM(both.ptr(), 0, inputs.release().ptr());
   PyTuple_SET_ITEM(both.ptr(), 1, outputs.release().ptr());
   return both;
 }
 
-Answer AnswerCall(RulePtr rule, bool is_backward, const FastArguments& args) {
-  is_backward = is_backward && !TakesOutputs(rule->overloads[0].schema);
-  PaddleCall call(*rule, is_backward, args);
+Answer AnswerCall(RulePtr rule, Direction direction, const FastArguments& args) {
+  if (direction == kBackward && TakesOutputs(rule->overloads[0].schema)) direction = kForward;
+  const bool is_backward = direction == kBackward;
+  PaddleCall call(*rule, direction, args);
   const Op op(std::move(rule), call.arguments());
   const auto layouts = is_backward ? call.OutputLayouts(op) : call.Layouts(op);
+  if (direction == kGradient) {
+    const auto gradients = call.OutputLayouts(op);
+    const Strategy strategy = InferGradient(op, *call.mesh(op), layouts, gradients);
+    return call.ReplyWithGradients(op, strategy, layouts, gradients.size());
+  }
   const Mesh& mesh = *call.mesh(op);
   if (is_backward) return call.Reply(op, InferBackward(op, mesh, layouts), {});
   return call.Reply(op, InferForward(op, mesh, layouts), layouts);

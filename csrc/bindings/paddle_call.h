@@ -6,7 +6,10 @@
 
 namespace spmd::python {
 
-// What infer_forward or infer_backward returns.
+// Which of a rule's methods is called.
+enum class Direction { kForward, kBackward, kGradient };
+
+// What such a method returns.
 struct Answer {
   Answer() {}  // Spares zeroing the inline buffers.
 
@@ -15,10 +18,12 @@ struct Answer {
   MeshPtr mesh;
   SmallVector<Layout, 4> layouts;  // The inputs', then the outputs'.
   SmallVector<int, 4> nesting;     // For each input argument: kSingle, or the length of its list.
+  // If not 0, the second list holds gradients, nested as this many leading entries of the first.
+  int gradient_count = 0;
 
   py::tuple ToPython() const;
 };
 
-Answer AnswerCall(RulePtr rule, bool is_backward, const FastArguments& args);
+Answer AnswerCall(RulePtr rule, Direction direction, const FastArguments& args);
 
 }  // namespace spmd::python

@@ -38,6 +38,15 @@ class Claims {
  public:
   Claims(const Op& op, const Mesh& mesh) : op_(op), sig_(op.sig), mesh_(mesh) {}
 
+  // An unread input does not move, so its cuts give way to those of the others.
+  void AddInputs(std::span<const Layout* const> inputs) {
+    for (const bool is_unread : {false, true}) {
+      for (int i = 0; i < sig_.inputs.size(); ++i) {
+        if (sig_.inputs[i].is_unread() == is_unread) AddInput(i, *inputs[i]);
+      }
+    }
+  }
+
   // Also fails on a cut that the policy refuses.
   void AddInput(int input, const Layout& layout) {
     Add(sig_.inputs[input], layout, [&](const Cut& given, int factor, const char* reason) {
@@ -52,6 +61,13 @@ class Claims {
 
   void AddOutput(int output, const Layout& layout) {
     Add(sig_.outputs[output], layout, [](const Cut&, int, const char*) {});
+  }
+
+  void DropThoseThatBlockGradients() {
+    for (int i = claims_.size() - 1; i >= 0; --i) {
+      const FactorInfo& factor = sig_.factors[claims_[i].cut.dim];
+      if (factor.leaves_partial() && factor.op != ReduceOp::kSum) claims_.erase(i);
+    }
   }
 
   // Grants each claim in turn that is still legal.
@@ -111,16 +127,22 @@ class Claims {
   bool all_flat_ = true;
 };
 
+// The axes along which a replicated operand's gradient is a pending sum. Those over which the op
+// all-reduces are not among them: Paddle's kernels take the gradient whole there.
+AxisSet AxesOfTerms(const Signature& sig, const Strategy& strategy) {
+  AxisSet axes;
+  for (const Cut& cut : strategy.factors.cuts) {
+    const auto is_over_it = [&](const Statistic& each) { return each.over.contains(cut.dim); };
+    if (std::ranges::none_of(sig.statistics, is_over_it)) axes.add(cut.axis);
+  }
+  return axes;
+}
+
 }  // namespace
 
 Strategy InferForward(const Op& op, const Mesh& mesh, std::span<const Layout* const> inputs) {
   Claims claims(op, mesh);
-  // An unread input does not move, so its cuts give way to those of the others.
-  for (const bool is_unread : {false, true}) {
-    for (int i = 0; i < op.sig.inputs.size(); ++i) {
-      if (op.sig.inputs[i].is_unread() == is_unread) claims.AddInput(i, *inputs[i]);
-    }
-  }
+  claims.AddInputs(inputs);
   Strategy strategy = claims.Settle();
   if (PolicyOf(op).keeps_partial) TryCarry(op.sig, strategy, 0, *inputs[0], mesh);
   return strategy;
@@ -134,6 +156,26 @@ Strategy InferBackward(const Op& op, const Mesh& mesh, std::span<const Layout* c
     if (outputs[i]) claims.AddOutput(i, *outputs[i]);
   }
   return claims.Settle();
+}
+
+Strategy InferGradient(const Op& op, const Mesh& mesh, std::span<const Layout* const> inputs,
+                       std::span<const Layout* const> gradients) {
+  Claims claims(op, mesh);
+  claims.AddInputs(inputs);
+  for (int i = 0; i < std::ssize(gradients); ++i) {
+    if (gradients[i]) claims.AddOutput(i, *gradients[i]);
+  }
+  claims.DropThoseThatBlockGradients();
+  return claims.Settle();
+}
+
+Layout OutputGradientLayout(const Signature& sig, int output, const Strategy& strategy) {
+  if (sig.outputs[output].is_placeholder) return OutputLayout(sig, output, strategy);
+  return GradientLayout(OutputLayout(sig, output, strategy), AxesOfTerms(sig, strategy));
+}
+
+Layout InputGradientLayout(const Signature& sig, int input, const Strategy& strategy) {
+  return GradientLayout(InputLayout(sig, input, strategy), AxesOfTerms(sig, strategy));
 }
 
 }  // namespace spmd

@@ -15,4 +15,13 @@ Strategy InferForward(const Op& op, const Mesh& mesh, std::span<const Layout* co
 // From the outputs' layouts. Null stands for an output that is absent.
 Strategy InferBackward(const Op& op, const Mesh& mesh, std::span<const Layout* const> outputs);
 
+// For the op's backward, from the inputs' layouts and then those of the outputs' gradients, among
+// which null stands for one that is absent. It makes no cut that leaves a pending max, min or prod.
+Strategy InferGradient(const Op& op, const Mesh& mesh, std::span<const Layout* const> inputs,
+                       std::span<const Layout* const> gradients);
+
+// The layouts in which that backward takes an output's gradient, and gives an input's.
+Layout OutputGradientLayout(const Signature& sig, int output, const Strategy& strategy);
+Layout InputGradientLayout(const Signature& sig, int input, const Strategy& strategy);
+
 }  // namespace spmd
