@@ -113,6 +113,23 @@ class Local:
                 changes.setdefault(place, list(self._unplaced.argument(place)))[element] = array
         return self._unplaced.replacing(changes)
 
+    def stock_call(self) -> Callable[[Sequence[Array]], Array] | None:
+        """A quick way from inputs to the one output, if the op's own call is all it takes."""
+        places = [self._parameters[name][0] for name, element in self._operands if element < 0]
+        call, op = self._unplaced, self.op
+        needs_more = op._kernel or op._statistics or self.is_idle or self._unread_shapes
+        if needs_more or op._placeholders != [False] or call.args or len(places) < len(op.inputs):
+            return None
+        kernel, convert, dtype = call.kernel, self.xp.convert, self.results[0][0]
+
+        def run(inputs: Sequence[Array]) -> Array:
+            keywords: dict[Any, Any] = dict(call.kwargs)
+            keywords.update(zip(places, inputs, strict=True))
+            [result] = as_list(kernel(**keywords))
+            return convert(result, dtype)
+
+        return run
+
     def widened(self, array: Array) -> Array:
         """`array` in the dtype that statistics are taken in."""
         dtypes = {spec._long_dtype for spec in (*self.op.inputs, *self.op.outputs)}

@@ -66,6 +66,8 @@ class _CustomBackward(torch.autograd.Function):  # type: ignore[misc]
 def _call(op: LocalOp, inputs: Sequence[torch.Tensor], seed: int | None) -> list[torch.Tensor]:
     if op.hand_written:
         return list(_CustomBackward.apply(op.hand_written, seed, *inputs))
+    if op.has_run and op.stock_call:
+        return [op.stock_call(inputs)]
     local = op.local
     local.inputs = inputs
     kernel, received = lower(local), None
@@ -75,6 +77,7 @@ def _call(op: LocalOp, inputs: Sequence[torch.Tensor], seed: int | None) -> list
                 received = _Statistic.apply(kernel.send(received), reduction, group)
             kernel.send(received)
     except StopIteration as end:
+        op.has_run = True
         return list(end.value)
     finally:
         local.inputs = ()

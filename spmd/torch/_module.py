@@ -23,10 +23,6 @@ def state_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
-def modes_of(module: torch.nn.Module) -> list[bool]:
-    return [child.training for child in module.modules()]
-
-
 def spec_of_tensor(tensor: torch.Tensor) -> DistTensorSpec:
     return DistTensorSpec([int(size) for size in tensor.shape], dtype=tensor.dtype)
 

@@ -19,7 +19,7 @@ from spmd.torch._faults import Fault, refuse
 from spmd.torch._groups import Groups
 from spmd.torch._hooks import HookWatch
 from spmd.torch._mirror import Mirror, mirror
-from spmd.torch._module import match_tensors, modes_of, split_arguments, state_of
+from spmd.torch._module import match_tensors, split_arguments, state_of
 from spmd.torch._replicas import Replicas
 from spmd.torch._runner import PlanRunner
 from spmd.torch._skeleton import Skeleton
@@ -45,7 +45,7 @@ class ParallelModule(Mirror):
         self._runners = [self._prepare(plan)]  # One for each mode that it has been called in.
         self._modes: list[bool] = []
         mirror(module, self, self._distribute, self._replicas.differing)
-        self._modes = modes_of(self)
+        self._modes = [child.training for _, child in self.named_modules(remove_duplicate=False)]
         self._hook_watch = HookWatch(module, self)
         self._register_state_dict_hook(ParallelModule._before_saving)
         self.register_load_state_dict_pre_hook(ParallelModule._before_loading)
@@ -87,13 +87,21 @@ class ParallelModule(Mirror):
                 f"parallelize: the plan was made with the arguments {self._origin.settings}, "
                 f"got {settings}."
             )
-        if modes_of(self) != self._modes:
+        # The tree is walked once a call. Each child comes under each of its names.
+        children = list(self.named_modules(remove_duplicate=False))
+        if [child.training for _, child in children] != self._modes:
             raise ShardingError(
                 "parallelize: train() or eval() has changed the mode since capture; capture again."
             )
         refuse(self._changes_since_capture(), trains=True)
 
-        runner, state = self._runner_for(CallMode.current(self._groups.device.type)), state_of(self)
+        runner = self._runner_for(CallMode.current(self._groups.device.type))
+        state = {
+            f"{path}.{name}" if path else name: tensor
+            for path, child in children
+            for name, tensor in (child._parameters | child._buffers).items()
+            if tensor is not None
+        }
         tensors = {value.id: inputs[name] for name, value in runner.inputs.items()}
         tensors |= {value.id: state[name] for name, value in runner.parameters.items()}
         trains = runner.trains and torch.is_grad_enabled()

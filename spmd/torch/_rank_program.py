@@ -48,6 +48,9 @@ class LocalOp:
         if isinstance(call.kernel, HandWritten) and is_differentiated:
             self.hand_written = LocalBackward(call.kernel, op, groups)
             self.is_random = self.hand_written.program.is_random
+        # Shapes never change, so after one checked run most ops need only their stock kernel.
+        self.has_run = False
+        self.stock_call = None if self.is_random else self.local.stock_call()
 
 
 class RankProgram:

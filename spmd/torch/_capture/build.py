@@ -24,7 +24,7 @@ from spmd.torch._capture.origin import CallMode, Origin, origin_of
 from spmd.torch._capture.python_state import PythonState
 from spmd.torch._capture.traced import Findings
 from spmd.torch._exported import as_module
-from spmd.torch._faults import Fault, calling_line, defining_line
+from spmd.torch._faults import Fault, defining_line, refusal
 from spmd.torch._module import (
     map_tensors,
     named_leaves,
@@ -49,7 +49,7 @@ def _check_arguments(settings: Mapping[str, Any]) -> None:
                 f'the argument "{name}" is a {type(value).__name__}, which capture cannot look into'
             )
             remedy = f"Pass tensors and plain values, alone or in {_CONTAINERS}"
-            raise ShardingError(str(Fault(calling_line(), cause, remedy)))
+            raise refusal(cause, remedy)
 
 
 def _check_result(result: Any, module: torch.nn.Module, settings: Mapping[str, Any]) -> None:

@@ -23,7 +23,7 @@ from spmd.torch._capture.functions import CUSTOM_BACKWARD, IDENTITY, untraceable
 from spmd.torch._capture.marks import is_added, naming_scope_of, own_name, scope_of
 from spmd.torch._capture.rewrite import Rewrite
 from spmd.torch._capture.traced import Findings
-from spmd.torch._faults import Fault, calling_line, format_line, is_model_code
+from spmd.torch._faults import calling_line, format_line, is_model_code, refusal
 from spmd.torch._hand_written import HandWritten
 from spmd.torch._module import spec_of_tensor
 
@@ -109,7 +109,7 @@ class Importer:
                 user = next(iter(node.users), node)
                 remedy = "Use ops that take only tensors and plain values"
                 cause = f"this uses the object {node.name}, which a graph cannot hold"
-                raise ShardingError(str(Fault(_line(user) or calling_line(), cause, remedy)))
+                raise refusal(cause, remedy, _line(user))
             self._values[node] = sources[source.target or node.name] = value
         return sources
 
@@ -229,13 +229,12 @@ def _check_static(
 ) -> None:
     op = op_name(node.target)
 
-    def refusal(cause: str, remedy: str) -> ShardingError:
-        line = known_line or _line(node) or calling_line()
-        return ShardingError(str(Fault(line, f'{op} (node "{name}") {cause}', remedy)))
+    def refused(cause: str, remedy: str) -> ShardingError:
+        return refusal(f'{op} (node "{name}") {cause}', remedy, known_line or _line(node))
 
     for result in filter(lambda result: result is not None, results):
         if not isinstance(result, torch.Tensor) or not all(type(n) is int for n in result.shape):
-            raise refusal(
+            raise refused(
                 "gives a shape or a number that depends on the data, so what follows it cannot be "
                 "planned",
                 "Use a form of fixed shape, such as torch.where",
@@ -243,4 +242,4 @@ def _check_static(
     if "as_strided" in op:
         base = node.all_input_nodes[0].meta["val"]
         if not base.is_contiguous() or base.storage_offset():
-            raise refusal("reads the storage under a view", "Clone the view first")
+            raise refused("reads the storage under a view", "Clone the view first")
