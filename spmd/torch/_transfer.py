@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import warnings
 from typing import Any
 
 from spmd import _core
@@ -116,6 +117,11 @@ def transfer(
     operands = [[[spec.layout for spec in side] for side in (op.inputs, op.outputs)] for op in ops]
     try:
         core = _core.restore(new, mesh, layouts, operands, outputs, training)
-    except ShardingError:  # Some strategy does not suit the new dtypes.
+    except ShardingError as error:  # Some strategy does not suit the new dtypes.
+        warnings.warn(
+            f"the plan does not carry over whole to this capture of the module: {error} Its "
+            "layouts are kept, but its time and memory may differ. Plan this capture to know them.",
+            stacklevel=2,
+        )
         core = spread
     return PlanContents(graph, mesh, core, plan.cluster, {})

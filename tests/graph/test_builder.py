@@ -5,6 +5,7 @@ import pytest
 
 import spmd
 from support.layouts import kinds
+from support.shared import ROOT
 
 MESH = spmd.make_mesh(dp=2)
 
@@ -129,8 +130,9 @@ def test_a_plan_file_keeps_all_that_a_graph_states(tmp_path):
 
     plan.save(tmp_path / "plan.json")
     loaded = spmd.load_plan(tmp_path / "plan.json")
+    stored = spmd.load_plan(ROOT / "tests/files/plan-v3-stateful.json")
 
-    assert loaded == plan and loaded.collectives == plan.collectives
+    assert loaded == stored == plan and loaded.collectives == plan.collectives
     assert json.loads((tmp_path / "plan.json").read_text())["gradient_outputs"] == ["y"]
     for member in ("buffers", "updates", "dims", "differentiable_outputs"):
         assert getattr(loaded.graph, member) == getattr(graph, member)
