@@ -1,12 +1,9 @@
-#include "ops/common.h"
+#include "ops/attention.h"
 
 namespace spmd {
-namespace {
 
-// The head dim of the queries and of the keys and values. With fewer key heads, each serves a group
-// of query heads: [kv_heads, group] against [kv_heads].
 std::pair<Factor, Factor> Heads(SignatureBuilder& sig, int64_t heads, int64_t kv_heads,
-                                FactorKind group_kind = kMap) {
+                                FactorKind group_kind) {
   if (heads == kv_heads || heads < 0 || kv_heads < 0) {
     const Factor all = sig.Add("heads", heads == kv_heads ? kMap : kWhole, heads);
     return {all, heads == kv_heads ? all : sig.Whole(kv_heads)};
@@ -18,6 +15,8 @@ std::pair<Factor, Factor> Heads(SignatureBuilder& sig, int64_t heads, int64_t kv
   const Factor shared = kv_heads == 1 ? sig.Whole(1) : sig.Map("heads", kv_heads);
   return {sig.Product({shared, sig.Add("group", group_kind, heads / kv_heads)}), shared};
 }
+
+namespace {
 
 struct AttentionFactors {
   Factor queries, values;

@@ -24,6 +24,14 @@ Factors WholeAlong(SignatureBuilder& sig, const Shape& shape, const Ints& dims) 
   return Along(sig, shape, dims, "whole", kWhole);
 }
 
+Factors AsBroadcast(SignatureBuilder& sig, const Factors& dims, const Shape& shape) {
+  Factors own = dims.from(std::max(0, dims.size() - shape.size()));
+  for (int dim = 0; dim < own.size(); ++dim) {
+    if (shape[dim] == 1 && sig.size(own[dim]) != 1) own[dim] = sig.Whole(1);
+  }
+  return own;
+}
+
 Factors Pick(const Factors& factors, const Ints& dims) {
   Factors picked;
   for (int64_t dim : dims) {
@@ -139,6 +147,23 @@ int64_t IntAtLeast(const OpCall& op, std::string_view param, int64_t least, int6
     Fail(op.ShownName(param), " must be between ", least, " and 2^57, got ", value, ".");
   }
   return value;
+}
+
+Registry::Describe Marked(Registry::Describe describe, bool Signature::* flag) {
+  return [=](const OpCall& op) {
+    Signature sig = describe(op);
+    sig.*flag = true;
+    if (sig.is_in_place &&
+        !(op.has_input("x") && ShapesAgree(sig.inputs[0].type.shape, sig.outputs[0].type.shape))) {
+      Fail("an in-place op's first operand must be a tensor of the result's shape, ",
+           sig.outputs[0].type.shape, ".");
+    }
+    if (sig.is_in_place) {
+      sig.outputs[0].type.dtype = sig.inputs[0].type.dtype;
+      sig.inputs[0].reading = Reading::kValues;  // No stand-in can take what is written to it.
+    }
+    return sig;
+  };
 }
 
 }  // namespace spmd

@@ -20,6 +20,9 @@ Factors Along(SignatureBuilder& sig, const Shape& shape, const Ints& dims, std::
 // The same, with `dims` whole.
 Factors WholeAlong(SignatureBuilder& sig, const Shape& shape, const Ints& dims);
 
+// The dims that a tensor of this shape has when it is broadcast to `dims`.
+Factors AsBroadcast(SignatureBuilder& sig, const Factors& dims, const Shape& shape);
+
 Factors Pick(const Factors& factors, const Ints& dims);
 // What a reduction over `dims` leaves.
 Factors Reduced(SignatureBuilder& sig, const Factors& factors, const Ints& dims, bool keepdim);
@@ -63,14 +66,20 @@ Registry::Describe With(Signature (*rule)(const OpCall&, Params...), Args... arg
   return [=](const OpCall& op) { return rule(op, args...); };
 }
 
+// The same rule with one of the signature's flags set, such as `is_in_place`.
+Registry::Describe Marked(Registry::Describe describe, bool Signature::* flag);
+
 void AddAttentionRules(Registry& rules);
 void AddConvolutionRules(Registry& rules);
 void AddCreationRules(Registry& rules);
 void AddCrossEntropyRules(Registry& rules);
 void AddEinsumRules(Registry& rules);
 void AddEmbeddingRules(Registry& rules);
+void AddForeachRules(Registry& rules);
+void AddFusedAttentionRules(Registry& rules);
 void AddGatherRules(Registry& rules);
 void AddGradientRules(Registry& rules);
+void AddLinalgRules(Registry& rules);
 void AddMatmulRules(Registry& rules);
 void AddNormRules(Registry& rules);
 void AddPadRules(Registry& rules);
@@ -78,11 +87,13 @@ void AddPointwiseRules(Registry& rules);
 void AddPoolingRules(Registry& rules);
 void AddReductionRules(Registry& rules);
 void AddReplicatedRules(Registry& rules);
+void AddResampleRules(Registry& rules);
 void AddReshapeRules(Registry& rules);
 void AddScanRules(Registry& rules);
 void AddScatterRules(Registry& rules);
 void AddSliceRules(Registry& rules);
 void AddSplitRules(Registry& rules);
 void AddTileRules(Registry& rules);
+void AddVariantRules(Registry& rules);
 
 }  // namespace spmd

@@ -134,6 +134,102 @@ Signature ClassLoss(const OpCall& op, Scores scores) {
   return sig.Build();
 }
 
+// The dims of the samples and of the log-probabilities, for the two halves of a negative log
+// likelihood. Binds x, the labels and the classes' weights.
+std::pair<Factors, Factors> Likelihoods(SignatureBuilder& sig, const OpCall& op, Factor classes,
+                                        FactorKind batch_kind) {
+  const Operand &x = op.input("x", 1), &label = op.input("label");
+  CheckIndices(op, label);
+  const int axis = x.rank() > 1;
+  const Factors samples = sig.Add("batch", batch_kind, x.shape()).Without(axis);
+  sig.info(classes).needs_contiguous = true;
+  sig.Input(x, samples.Inserting(axis, classes));
+  sig.Input(label, label.rank() == 1 && !axis ? Factors{sig.Whole(1)} : samples);
+  if (op.has_input("weight")) sig.Input("weight", {classes});
+  return {samples, samples.Inserting(axis, classes)};
+}
+
+// The loss, and the total weight of the labels, by which a mean divides.
+Signature NllForward(const OpCall& op) {
+  const Reduction reduction = ReductionOf(op);
+  const DType dtype = op.input("x").dtype();
+  SignatureBuilder sig(op);
+  const Factor classes = sig.Lookup("classes");
+  const auto [samples, dims] = Likelihoods(sig, op, classes, kReduce);
+  sig.Output("loss", reduction ? Factors() : samples, dtype);
+  sig.Output("total_weight", {}, dtype);
+  if (reduction == kMean) {
+    sig.AllReduce("the weight of the labels", dims, {}, kSum, StatisticType(dtype)).is_constant =
+        true;
+  }
+  sig.Kernel("nll_forward", reduction == kMean ? dims : Factors{classes},
+             {{"classes", classes}, {"takes_mean", reduction == kMean}});
+  sig.cost().saves = OpCost::kIndices;
+  return sig.Build();
+}
+
+Signature NllBackward(const OpCall& op) {
+  SignatureBuilder sig(op);
+  const Factor classes = sig.Map("classes");
+  const auto [samples, dims] = Likelihoods(sig, op, classes, kMap);
+  ReductionOf(op) ? sig.WholeInput("grad_output") : sig.Input("grad_output", samples);
+  sig.WholeInput("total_weight");
+  sig.Output("grad_input", dims, op.input("x").dtype());
+  sig.ShapeOnly("x");
+  sig.LinearIn({"grad_output"});
+  const bool takes_mean = ReductionOf(op) == kMean;
+  sig.Kernel("nll_backward", takes_mean ? dims : Factors{classes},
+             {{"classes", classes}, {"takes_mean", takes_mean}});
+  return sig.Build();
+}
+
+// Connectionist temporal classification, for x of shape [time, batch, classes]. Targets that are
+// joined into one vector keep the batch whole, since where each starts depends on the data.
+Signature CtcLoss(const OpCall& op) {
+  const Operand &x = op.input("log_probs", 2, 3), &targets = op.input("targets", 1, 2);
+  const Reduction reduction = ReductionOf(op);
+  const bool is_padded = x.rank() == 3 && targets.rank() == 2;
+  SignatureBuilder sig(op);
+  const Factors batch = sig.Add("batch",
+                                !is_padded  ? kWhole
+                                : reduction ? kReduce
+                                            : kMap,
+                                x.shape().slice(1, x.rank() - 1));
+  const Factor time = sig.Whole(), labels = sig.Whole(targets.size(-1));
+  sig.Input(x, {time, batch, sig.Whole()});
+  is_padded ? sig.Input(targets, {batch, labels}) : sig.WholeInput(targets);
+  for (const Operand& lengths : op.inputs().subspan(2)) {
+    is_padded&& lengths.rank() > 0 ? sig.Input(lengths, batch) : sig.WholeInput(lengths);
+  }
+  for (const char* name : {"input_lengths", "target_lengths"}) {
+    if (!is_padded || !op.has_attr(name)) continue;
+    const Ints lengths = op.IntList(name);
+    if (lengths.size() != x.size(1)) {
+      Fail(name, " needs one entry for each of the ", x.size(1), " samples, got ", lengths, ".");
+    }
+    sig.info(batch[0]).needs_contiguous = true;
+    sig.Bind(name, [lengths, samples = batch[0]](const Shard& shard) {
+      const int first = static_cast<int>(shard.offset(samples));
+      return lengths.slice(first, first + static_cast<int>(shard.size(samples)));
+    });
+  }
+  sig.Output("loss", reduction ? Factors() : batch, x.dtype());
+  // At each time, each label and the blank before it add up three earlier states.
+  sig.Multiplies({time, is_padded ? batch : Factors(), labels}, 6);
+  if (reduction == kMean) sig.Kernel("mean_loss", batch, {{"elements", batch}});
+  return sig.Build();
+}
+
+Signature ElementwiseLossBackward(const OpCall& op) {
+  SignatureBuilder sig(op);
+  const Factors dims = sig.Map("d", op.input("x").shape());
+  for (const Operand& input : op.inputs()) sig.BroadcastInput(input, dims);
+  sig.Output("grad_input", dims, op.input("x").dtype());
+  sig.LinearIn({"grad_output"});
+  if (ReductionOf(op) == kMean) sig.Kernel("mean_loss", dims, {{"elements", dims}});
+  return sig.Build();
+}
+
 // A loss that compares its inputs element by element.
 Signature ElementwiseLoss(const OpCall& op) {
   const Reduction reduction = ReductionOf(op);
@@ -170,6 +266,23 @@ void AddCrossEntropyRules(Registry& rules) {
   rules.Aten("binary_cross_entropy_with_logits",
              "Tensor self, Tensor target, Tensor? weight, Tensor? pos_weight, int reduction=1",
              ElementwiseLoss);
+  for (const char* type : {"Tensor", "int[]"}) {
+    rules.Aten("ctc_loss",
+               Cat("Tensor log_probs, Tensor targets, ", type, " input_lengths, ", type,
+                   " target_lengths, int blank=0, int reduction=1, bool zero_infinity=False"),
+               CtcLoss);
+  }
+
+  rules.Aten("nll_loss_forward nll_loss2d_forward", classes, NllForward);
+  rules.Aten("nll_loss_backward nll_loss2d_backward",
+             "Tensor grad_output, " + classes + ", Tensor total_weight", NllBackward);
+  const std::string graded = "Tensor grad_output, Tensor self, Tensor target, ";
+  rules.Aten("mse_loss_backward soft_margin_loss_backward", graded + "int reduction",
+             ElementwiseLossBackward);
+  rules.Aten("smooth_l1_loss_backward huber_loss_backward",
+             graded + "int reduction, float beta|delta", ElementwiseLossBackward);
+  rules.Aten("binary_cross_entropy_backward", graded + "Tensor? weight, int reduction=1",
+             ElementwiseLossBackward);
 }
 
 }  // namespace spmd

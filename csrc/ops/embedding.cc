@@ -66,20 +66,25 @@ Signature EmbeddingBackward(const OpCall& op) {
   return sig.Build();
 }
 
-// Sums, averages or takes the maximum of the rows in each bag. The last three outputs are
-// bookkeeping for backward.
+// As ATen numbers them.
+enum BagMode { kSumMode, kMeanMode, kMaxMode };
+
+// Sums, averages or takes the maximum of the rows in each bag. With the rows cut, a rank adds up
+// those that it holds. The last three outputs are bookkeeping for backward.
 Signature EmbeddingBag(const OpCall& op) {
   const Operand &weight = op.input("weight", 2, 2), &offsets = op.input("offsets", 1, 1);
   const int64_t count =
       offsets.size(0) > 0 ? offsets.size(0) - op.Bool("include_last_offset") : offsets.size(0);
+  const bool adds = op.Int("mode") != kMaxMode && !op.Bool("scale_grad_by_freq");
   SignatureBuilder sig(op);
   const Factor bags = sig.Whole(count), columns = sig.Map("columns");
-  sig.Input(weight, {sig.Whole(), columns});
+  const Factor rows = adds ? Rows(sig, weight, 0) : sig.Whole();
+  sig.Input(weight, {rows, columns});
+  sig.Kernel("bag_lookup", {rows}, {{"rows", rows}, {"takes_mean", op.Int("mode") == kMeanMode}});
   for (const Operand& input : op.inputs().subspan(1)) sig.WholeInput(input);
   sig.Output("out", {bags, columns}, weight.dtype());
   sig.Placeholder("offset2bag", {kUnknownSize}, offsets.dtype());
   sig.Placeholder("bag_size", {kUnknownSize}, offsets.dtype());
-  constexpr int kMaxMode = 2;
   if (op.Int("mode") == kMaxMode) {
     sig.Output("max_indices", {bags, columns}, offsets.dtype());
   } else {

@@ -92,6 +92,49 @@ Signature GroupedMatmul(const OpCall& op) {
   return sig.Build();
 }
 
+// (x * scale_a) @ (y * scale_b), for 8-bit x and y. A scale has one entry along a dim, or one for
+// each index, or one for each block of 128. Any other scale is stored in tiles, and allows no cut.
+Signature ScaledMatmul(const OpCall& op) {
+  constexpr int64_t kBlock = 128;
+  const Operand &x = op.input("x", 2, 2), &y = op.input("y", 2, 2);
+  const Operand &a = op.input("scale_a"), &b = op.input("scale_b");
+  const auto count = [](const Operand& scale, int dim) {
+    return NumElements(scale.shape()) == 1 ? 1 : scale.rank() == 2 ? scale.size(dim) : 0;
+  };
+  const auto fits = [&](const Operand& scale, const Operand& operand, int dim) {
+    const int64_t given = count(scale, dim), size = operand.size(dim);
+    return ItemSize(scale.dtype()) != 1 &&
+           (given == 1 || (size > 0 && (given == size || given == CeilDiv(size, kBlock))));
+  };
+  const bool can_cut = fits(a, x, 0) && fits(a, x, 1) && fits(b, y, 0) && fits(b, y, 1) &&
+                       count(a, 1) == count(b, 0);
+  SignatureBuilder sig(op);
+  // A dim as the operand has it, and as its scale does. Shards are multiples of `alignment`.
+  const auto dim = [&](const char* name, FactorKind kind, int64_t size, int64_t scales,
+                       int64_t alignment) {
+    const bool has_blocks = scales != 1 && scales != size;
+    const int64_t unit = has_blocks ? kBlock : size > 0 && size % alignment == 0 ? alignment : 1;
+    if (!can_cut || size % unit != 0) return std::pair(sig.Whole(size), sig.Whole(scales));
+    const Factor outer = sig.Add(name, kind, size / unit),
+                 all = sig.Product({outer, sig.Whole(unit)});
+    return std::pair(all, has_blocks ? outer : scales == 1 ? sig.Whole(1) : all);
+  };
+  const DType dtype = op.Get("out_dtype", x.dtype());
+  const bool can_add = ItemSize(dtype) > 1 && !op.has_input("scale_result");
+  const auto [m, scaled_m] = dim("m", kMap, x.size(0), count(a, 0), 1);
+  const auto [n, scaled_n] = dim("n", kMap, y.size(1), count(b, 1), 16);
+  const auto [k, scaled_k] = dim("k", can_add ? kReduce : kWhole, x.size(1), count(a, 1), 16);
+  sig.Input(x, {m, k});
+  sig.Input(y, {k, n});
+  can_cut&& a.rank() == 2 ? sig.Input(a, {scaled_m, scaled_k}) : sig.WholeInput(a);
+  can_cut&& b.rank() == 2 ? sig.Input(b, {scaled_k, scaled_n}) : sig.WholeInput(b);
+  if (op.has_input("bias")) sig.Addend("bias", {m, n});
+  if (op.has_input("scale_result")) sig.WholeInput("scale_result");
+  sig.Output("out", {m, n}, dtype);
+  sig.Multiplies({m, n, k});
+  return sig.Build();
+}
+
 // out[..., i, j] = the distance between x[..., i, :] and y[..., j, :].
 Signature PairwiseDistance(const OpCall& op) {
   const Operand &x = op.input("x1", 2), &y = op.input("x2", 2);
@@ -148,6 +191,10 @@ void AddMatmulRules(Registry& rules) {
              GroupedMatmul);
   rules.Add("transformers.grouped_mm_fallback", "Tensor input, Tensor y|weight, Tensor offs",
             GroupedMatmul);
+  rules.Aten("_scaled_mm",
+             "Tensor self, Tensor y|mat2, Tensor scale_a, Tensor scale_b, Tensor? bias, Tensor? "
+             "scale_result, dtype? out_dtype, bool use_fast_accum=False",
+             ScaledMatmul);
   rules.Aten("cdist _cdist_forward", "Tensor x1, Tensor x2, float p=2, int? compute_mode",
              PairwiseDistance);
   rules.Aten("pdist _pdist_forward", "Tensor self, float p=2", RowDistances);

@@ -4,7 +4,8 @@
 namespace spmd {
 namespace {
 
-Signature Softmax(const OpCall& op, bool takes_log) {
+// A safe softmax gives zeros for a row that is all -inf.
+Signature Softmax(const OpCall& op, bool takes_log, bool is_safe) {
   const Operand& x = op.input("x");
   const Ints axis = {op.Dim("dim", x.rank())};
   const DType dtype = op.Bool("half_to_float") ? DType::kF32 : op.Get("dtype", x.dtype());
@@ -16,8 +17,22 @@ Signature Softmax(const OpCall& op, bool takes_log) {
   const DType statistic = StatisticType(Promote(x.dtype(), dtype));
   sig.AllReduce("each row's maximum", axes, rows, kMax, statistic);
   sig.AllReduce("each row's sum of exponentials", axes, rows, kSum, statistic);
-  sig.Kernel("softmax", axes, {{"axis", axes}, {"takes_log", takes_log}});
+  sig.Kernel("softmax", axes, {{"axis", axes}, {"takes_log", takes_log}, {"is_safe", is_safe}});
   sig.cost().saves = OpCost::kOutput;
+  return sig.Build();
+}
+
+Signature SoftmaxBackward(const OpCall& op, bool takes_log) {
+  const Operand& grad = op.input("grad_output");
+  const Ints axis = {op.Dim("dim", grad.rank())};
+  SignatureBuilder sig(op);
+  const Factors dims = Along(sig, grad.shape(), axis, "axis", kStat), axes = Pick(dims, axis);
+  for (const Operand& input : op.inputs()) sig.Input(input, dims);
+  sig.Output("grad_input", dims, op.Get("input_dtype", grad.dtype()));
+  sig.LinearIn({grad});
+  sig.AllReduce("each row's sum of gradients", axes, Reduced(sig, dims, axis, false), kSum,
+                StatisticType(ResultType(op)));
+  sig.Kernel("softmax_backward", axes, {{"axis", axes}, {"takes_log", takes_log}});
   return sig.Build();
 }
 
@@ -68,7 +83,7 @@ Signature LayerNormBackward(const OpCall& op) {
                 axes = sig.Whole(x.shape().from(first));
   for (const char* name : {"grad_out", "x"}) sig.Input(name, {rows, axes});
   for (const char* name : {"mean", "rstd"}) {
-    sig.Input(name, {rows, sig.Whole(Shape(axes.size(), 1))});
+    if (op.has_input(name)) sig.Input(name, {rows, sig.Whole(Shape(axes.size(), 1))});
   }
   for (const char* name : {"weight", "bias"}) {
     if (op.has_input(name)) sig.Input(name, axes);
@@ -76,7 +91,7 @@ Signature LayerNormBackward(const OpCall& op) {
   if (op.has_input("bias")) sig.ShapeOnly("bias");
   MaskedOutput(sig, op, 0, "grad_input", {rows, axes});
   MaskedOutput(sig, op, 1, "grad_weight", axes);
-  MaskedOutput(sig, op, 2, "grad_bias", axes);
+  if (op.has_input("mean")) MaskedOutput(sig, op, 2, "grad_bias", axes);  // Not in an RMS norm.
   sig.LinearIn({"grad_out"});
   return sig.Build();
 }
@@ -96,6 +111,7 @@ struct BatchNormForm {
   // How the running statistics are updated.
   bool momentum_weighs_old = false;
   bool variance_is_biased = false;
+  bool always_trains = false;
 };
 
 // Whether a batch norm takes its statistics from the batch. A spelling has either `training` or the
@@ -109,7 +125,7 @@ bool Trains(const OpCall& op) {
 Signature BatchNorm(const OpCall& op, const BatchNormForm& form) {
   const Operand& x = op.input("x", 2);
   const int channel_dim = ChannelDim(op, x);
-  const bool trains = Trains(op);
+  const bool trains = form.always_trains || Trains(op);
   SignatureBuilder sig(op);
   const Factor channels = sig.Map("channels");
   const Factors dims = sig.Add("axis", kStat, x.shape()).With(channel_dim, channels),
@@ -120,7 +136,7 @@ Signature BatchNorm(const OpCall& op, const BatchNormForm& form) {
   for (const std::string_view name : form.returns) {
     if (name.starts_with("running_")) {
       sig.Output(name, {channels}, op.input(name).dtype());
-    } else if (trains) {
+    } else if (trains && name != "reserve") {
       sig.Output(name, {channels}, StatisticType(x.dtype()));
     } else {
       sig.Placeholder(name, {0}, StatisticType(x.dtype()));
@@ -137,6 +153,35 @@ Signature BatchNorm(const OpCall& op, const BatchNormForm& form) {
               {"momentum_weighs_old", form.momentum_weighs_old},
               {"variance_is_biased", form.variance_is_biased}});
   return sig.Build();
+}
+
+// The weight's and bias's gradients are sums over all but the channels. In training x's gradient
+// needs those sums, so they are all-reduced.
+Signature BatchNormBackward(const OpCall& op) {
+  const Operand& x = op.input("x", 2);
+  const bool trains = op.Bool("train");
+  SignatureBuilder sig(op);
+  const Factor channels = sig.Map("channels", x.size(1));
+  const Factors dims = sig.Add("axis", trains ? kStat : kReduce, x.shape()).With(1, channels),
+                axes = dims.Without(1);
+  for (const char* name : {"grad_out", "x"}) sig.Input(name, dims);
+  for (const Operand& input : op.inputs().subspan(2)) {
+    // Outside training, the saved statistics are empty.
+    input.shape() == Shape{0} ? sig.WholeInput(input) : sig.Input(input, {channels});
+  }
+  MaskedOutput(sig, op, 0, "grad_input", dims);
+  MaskedOutput(sig, op, 1, "grad_weight", {channels});
+  MaskedOutput(sig, op, 2, "grad_bias", {channels});
+  sig.LinearIn({"grad_out"});
+  if (trains) {
+    for (const char* name : {"save_mean", "save_invstd"}) op.input(name);
+    sig.AllReduce("each channel's sums of gradients", axes, {channels}, kSum,
+                  StatisticType(ResultType(op)), 4);
+    sig.Kernel("batch_norm_backward", axes, {{"axis", axes}});
+  }
+  Signature built = sig.Build();
+  built.outputs[0].type.dtype = x.dtype();
+  return built;
 }
 
 bool UsesRunningStatistics(const Op& op) { return !Trains(op.call); }
@@ -215,8 +260,8 @@ constexpr PaddlePolicy kGroupNormPolicy = {.cuts = {{"groups", kReshard}}};
 }  // namespace
 
 void AddNormRules(Registry& rules) {
-  rules.Add("softmax", "Tensor x, int dim|axis=-1", With(Softmax, false));
-  rules.Add("log_softmax", "Tensor x, int dim|axis=-1", With(Softmax, true));
+  rules.Add("softmax", "Tensor x, int dim|axis=-1", With(Softmax, false, false));
+  rules.Add("log_softmax", "Tensor x, int dim|axis=-1", With(Softmax, true, false));
   const std::string affine = "Tensor x, Tensor? weight|scale, Tensor? bias, float eps|epsilon=1e-5";
   rules.Add("layer_norm", affine + ", int begin_norm_axis=-1",
             With(LayerNorm, LayerNormForm{.centers = true, .returns = {"mean", "variance"}}));
@@ -236,10 +281,15 @@ void AddNormRules(Registry& rules) {
                                           .variance_is_biased = true}),
             kBatchNormPolicy);
 
-  rules.Aten("softmax", "Tensor self, int dim, dtype? dtype", With(Softmax, false));
-  rules.Aten("log_softmax", "Tensor self, int dim, dtype? dtype", With(Softmax, true));
-  rules.Aten("_softmax", "Tensor self, int dim, bool half_to_float", With(Softmax, false));
-  rules.Aten("_log_softmax", "Tensor self, int dim, bool half_to_float", With(Softmax, true));
+  rules.Aten("softmax", "Tensor self, int dim, dtype? dtype", With(Softmax, false, false));
+  rules.Aten("log_softmax", "Tensor self, int dim, dtype? dtype", With(Softmax, true, false));
+  rules.Aten("_softmax", "Tensor self, int dim, bool half_to_float", With(Softmax, false, false));
+  rules.Aten("_log_softmax", "Tensor self, int dim, bool half_to_float",
+             With(Softmax, true, false));
+  rules.Aten("_safe_softmax", "Tensor self, int dim, dtype? dtype", With(Softmax, false, true));
+  const std::string graded = "Tensor grad_output, Tensor output, int dim, dtype input_dtype";
+  rules.Aten("_softmax_backward_data", graded, With(SoftmaxBackward, false));
+  rules.Aten("_log_softmax_backward_data", graded, With(SoftmaxBackward, true));
   const std::string layer = "Tensor input, int[] normalized_shape, Tensor? weight, ";
   rules.Aten("layer_norm", layer + "Tensor? bias, float eps=1e-5, bool cudnn_enable=True",
              With(LayerNorm, LayerNormForm{.centers = true}));
@@ -248,6 +298,13 @@ void AddNormRules(Registry& rules) {
       With(LayerNorm,
            LayerNormForm{.centers = true, .returns = {"mean", "inverse_std"}, .keeps_dims = true}));
   rules.Aten("rms_norm", layer + "float? eps", With(LayerNorm, LayerNormForm{.centers = false}));
+  rules.Aten("_fused_rms_norm", layer + "float? eps",
+             With(LayerNorm,
+                  LayerNormForm{.centers = false, .returns = {"inverse_std"}, .keeps_dims = true}));
+  rules.Aten("_fused_rms_norm_backward",
+             "Tensor grad_out, Tensor input, int[] normalized_shape, Tensor rstd, Tensor? weight, "
+             "int[] output_mask",
+             LayerNormBackward);
   rules.Aten("native_layer_norm_backward",
              "Tensor grad_out, Tensor input, int[] normalized_shape, Tensor mean, Tensor rstd, "
              "Tensor? weight, Tensor? bias, int[] output_mask",
@@ -269,6 +326,16 @@ void AddNormRules(Registry& rules) {
              With(BatchNorm, BatchNormForm{.returns = {"saved_mean", "saved_inverse_std",
                                                        "running_mean", "running_var"}}),
              kBatchNormPolicy);
+  rules.Aten("_batch_norm_with_update_functional",
+             scaled + "Tensor running_mean, Tensor running_var, " + rates,
+             With(BatchNorm, BatchNormForm{.returns = {"saved_mean", "saved_inverse_std", "reserve",
+                                                       "running_mean", "running_var"},
+                                           .always_trains = true}));
+  rules.Aten(
+      "native_batch_norm_backward",
+      "Tensor grad_out, Tensor input, Tensor? weight, Tensor? running_mean, Tensor? running_var, "
+      "Tensor? save_mean, Tensor? save_invstd, bool train, float eps, int[] output_mask",
+      BatchNormBackward);
   rules.Aten("instance_norm", tracked + "bool use_input_stats, " + rates + ", bool cudnn_enabled",
              With(GroupNorm, kOnePerChannel, false));
   rules.Aten("group_norm",

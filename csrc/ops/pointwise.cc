@@ -136,6 +136,28 @@ Signature Gated(const OpCall& op) {
   return sig.Build();
 }
 
+Signature GatedBackward(const OpCall& op) {
+  const Operand& x = op.input("x", 1);
+  const int dim = op.Dim("dim", x.rank());
+  SignatureBuilder sig(op);
+  const Factors halves = sig.Map("d", x.shape()).With(dim, sig.Map("half"));
+  const Factors dims = halves.With(dim, sig.Product({sig.Whole(2), halves[dim]}));
+  sig.Input(x, dims);
+  sig.Input("grad_output", halves);
+  sig.Output("grad_input", dims);
+  sig.LinearIn({"grad_output"});
+  return sig.Build();
+}
+
+// The weight's gradient has an element for each of x's; the caller sums those.
+Signature PreluBackward(const OpCall& op) {
+  SignatureBuilder sig(op);
+  const Factors dims = BroadcastAll(sig, op);
+  for (const char* name : {"grad_input", "grad_weight"}) sig.Output(name, dims);
+  sig.LinearIn({"grad_output"});
+  return sig.Build();
+}
+
 // Mixes each label with a prior over the classes, by default 1 / their number.
 Signature SmoothLabels(const OpCall& op) {
   const Operand& x = op.input("x", 1);
@@ -146,23 +168,6 @@ Signature SmoothLabels(const OpCall& op) {
   if (has_prior) sig.BroadcastInput("prior_dist", dims);
   sig.Output("out", dims);
   return sig.Build();
-}
-
-Registry::Describe Marked(Registry::Describe describe, bool Signature::* flag) {
-  return [=](const OpCall& op) {
-    Signature sig = describe(op);
-    sig.*flag = true;
-    if (sig.is_in_place &&
-        !(op.has_input("x") && ShapesAgree(sig.inputs[0].type.shape, sig.outputs[0].type.shape))) {
-      Fail("an in-place op's first operand must be a tensor of the result's shape, ",
-           sig.outputs[0].type.shape, ".");
-    }
-    if (sig.is_in_place) {
-      sig.outputs[0].type.dtype = sig.inputs[0].type.dtype;
-      sig.inputs[0].reading = Reading::kValues;  // No stand-in can take what is written to it.
-    }
-    return sig;
-  };
 }
 
 Registry::Describe Random(Registry::Describe describe) {
@@ -303,6 +308,8 @@ void AddAtenUnary(Registry& rules) {
   table.Pure("alias clone contiguous lift_fresh_copy positive", kUnary, kSame, kCopies);
   rules.Aten("detach", kUnary, Marked(With(Pointwise, kSame, kCopies), &Signature::stops_gradient));
   table.Pure("_to_copy", "Tensor self, dtype? dtype, bool non_blocking=False", kFirst, kCopies);
+  table.Pure("to", "Tensor self, dtype dtype, bool non_blocking=False, bool copy=False", kFirst,
+             kCopies);
   rules.Aten("type_as", "Tensor self, Tensor other", CastLike);
 
   table.Aten("celu", "Tensor self, Scalar alpha=1");
@@ -321,6 +328,9 @@ void AddAtenUnary(Registry& rules) {
   table.Pure("softplus", "Tensor self, Scalar beta=1, Scalar threshold=20");
   table.Aten("threshold", "Tensor self, Scalar threshold, Scalar value");
   rules.Aten("frexp", kUnary, With(WithSecondOutput, "exponent", DType::kI32, false));
+  rules.Aten("log_sigmoid_forward", kUnary, [](const OpCall& op) {
+    return WithSecondOutput(op, "buffer", op.input("x").dtype(), false);
+  });
   rules.Aten("glu", "Tensor self, int dim=-1", Gated);
 
   table.Aten("fill", "Tensor self, Operand value", Overwrite);
@@ -333,6 +343,8 @@ void AddAtenUnary(Registry& rules) {
   rules.Aten("rand_like randn_like", "Tensor self, dtype? dtype", Random(Overwrite));
   table.Aten("uniform", "Tensor self, float from=0, float to=1", Random(Overwrite));
   rules.Aten("normal_functional", "Tensor self, float mean=0, float std=1", Random(Overwrite));
+  rules.Aten("normal_", "Tensor self, float mean=0, float std=1",
+             Marked(Random(Overwrite), &Signature::is_in_place));
   table.Aten("exponential", "Tensor self, float lambd=1", Random(Overwrite));
   table.Aten("cauchy", "Tensor self, float median=0, float sigma=1", Random(Overwrite));
   table.Aten("log_normal", "Tensor self, float mean=1, float std=2", Random(Overwrite));
@@ -350,6 +362,11 @@ void AddAtenUnary(Registry& rules) {
     return sig;
   });
   table.Aten("rrelu", "Tensor self, Scalar? lower, Scalar? upper, bool training=False", random);
+  rules.Aten("rrelu_with_noise_functional",
+             "Tensor self, Tensor noise, Scalar? lower, Scalar? upper, bool training=False",
+             [](const OpCall& op) {
+               return WithSecondOutput(op, "noise", op.input("noise").dtype(), op.Bool("training"));
+             });
   rules.Aten("native_dropout", "Tensor input, float p, bool? train",
              With(WithSecondOutput, "mask", DType::kBool, true));
 }
@@ -408,7 +425,22 @@ void AddAtenWithOperands(Registry& rules) {
     table.Pure(names, Cat("Tensor grad_output, ", rest), kSame, kLeading);
   };
   backward("sigmoid_backward tanh_backward", "Tensor output");
-  backward("silu_backward", "Tensor self");
+  backward("silu_backward hardsigmoid_backward hardswish_backward mish_backward", "Tensor self");
+  backward("elu_backward",
+           "Scalar alpha, Scalar scale, Scalar input_scale, bool is_result, Tensor self_or_result");
+  backward("hardtanh_backward", "Tensor self, Scalar min_val, Scalar max_val");
+  backward("leaky_relu_backward", "Tensor self, Scalar negative_slope, bool self_is_result");
+  backward("log_sigmoid_backward", "Tensor self, Tensor buffer");
+  backward(
+      "rrelu_with_noise_backward",
+      "Tensor self, Tensor noise, Scalar lower, Scalar upper, bool training, bool self_is_result");
+  backward("softplus_backward", "Tensor self, Scalar beta, Scalar threshold");
+  backward("softshrink_backward", "Tensor self, Scalar lambd");
+  table.Pure("hardshrink_backward", "Tensor grad_out, Tensor self, Scalar lambd", kSame, kLeading);
+  rules.Aten("glu_backward", "Tensor grad_output, Tensor self, int dim", GatedBackward);
+  table.Pure("_prelu_kernel", "Tensor self, Tensor weight");
+  rules.Aten("_prelu_kernel_backward", "Tensor grad_output, Tensor self, Tensor weight",
+             PreluBackward);
   backward("gelu_backward", "Tensor self, str approximate=none");
   backward("logit_backward", "Tensor self, float? eps");
   backward("threshold_backward", "Tensor self, Scalar threshold");

@@ -139,6 +139,20 @@ void AddPoolingRules(Registry& rules) {
              "Tensor grad_output, " + largest + ", Tensor indices", With(PoolBackward, 2));
   rules.Aten("_adaptive_avg_pool2d_backward", "Tensor grad_output, Tensor self",
              With(PoolBackward, 2));
+  const std::string graded = "Tensor grad_output, Tensor self";
+  rules.Aten("avg_pool3d_backward", "Tensor grad_output, " + average, With(PoolBackward, 3));
+  rules.Aten("max_pool3d_with_indices_backward",
+             "Tensor grad_output, " + largest + ", Tensor indices", With(PoolBackward, 3));
+  rules.Aten("_adaptive_avg_pool3d_backward", graded, With(PoolBackward, 3));
+  for (const int n : {1, 2, 3}) {
+    const Registry::Describe backward = With(PoolBackward, n);
+    rules.Aten(Cat("reflection_pad", n, "d_backward replication_pad", n, "d_backward"),
+               graded + ", int[] padding", backward);
+    if (n == 1) continue;
+    rules.Aten(Cat("adaptive_max_pool", n, "d_backward"), graded + ", Tensor indices", backward);
+    rules.Aten(Cat("fractional_max_pool", n, "d_backward"),
+               graded + ", int[] kernel_size, int[] output_size, Tensor indices", backward);
+  }
   rules.Aten(
       "grid_sampler grid_sampler_2d grid_sampler_3d",
       "Tensor input, Tensor grid, int interpolation_mode, int padding_mode, bool align_corners",

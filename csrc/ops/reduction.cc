@@ -100,6 +100,13 @@ Signature VectorNorm(const OpCall& op) {
   return r.sig.Build();
 }
 
+// The sum of |x| ^ ord: a norm before its root is taken.
+Signature PowerSum(const OpCall& op) {
+  Reducing r(op, kReduce);
+  r.sig.Output("out", r.left, RealPart(op.Get("dtype", r.dtype)));
+  return r.sig.Build();
+}
+
 Signature SquaredNorm(const OpCall& op) {
   Reducing r(op, kReduce);
   r.sig.Output("out", {r.sig.Whole(1)});
@@ -185,6 +192,9 @@ void AddReductionRules(Registry& rules) {
   rules.Aten("logsumexp", dims, LogSumExp);
   rules.Aten("linalg_vector_norm",
              "Tensor self, Scalar ord=2, int[]? dim, bool keepdim=False, dtype? dtype", VectorNorm);
+  const std::string powers = ", int[]? dim, bool keepdim=False, dtype? dtype";
+  rules.Aten("norm", "Tensor self, Scalar? ord|p" + powers, VectorNorm);
+  rules.Aten("linalg__powsum", "Tensor self, Scalar ord=2" + powers, PowerSum);
   for (const char* schema : {"Tensor self, bool unbiased=True",
                              "Tensor self, int[]? dim, bool unbiased=True, bool keepdim=False",
                              "Tensor self, int[]? dim, Scalar? correction, bool keepdim=False"}) {

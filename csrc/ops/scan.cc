@@ -85,6 +85,16 @@ Signature Search(const OpCall& op) {
   return sig.Build();
 }
 
+// Draws from each row of weights.
+Signature Multinomial(const OpCall& op) {
+  SignatureBuilder sig(op);
+  const Factors rows = sig.Map("batch", op.input("x", 1, 2).shape().drop_back());
+  sig.Input("x", {rows, sig.Whole()});
+  sig.Output("out", {rows, sig.Whole(IntAtLeast(op, "num_samples", 1))}, DType::kI64);
+  sig.Random();
+  return sig.Build();
+}
+
 // Mamba-2's recurrence: state = exp(dt a) state + dt x b, and out = state c. Heads come in groups
 // that share b and c.
 Signature SelectiveScan(const OpCall& op) {
@@ -150,6 +160,7 @@ void AddScanRules(Registry& rules) {
   rules.Aten("flip", "Tensor self, int[] dims", Rearrange);
   rules.Aten("diff", "Tensor self, int n=1, int dim=-1, Tensor? prepend, Tensor? append",
              Differences);
+  rules.Aten("multinomial", "Tensor self, int num_samples, bool replacement=False", Multinomial);
   const std::string sides = "bool out_int32=False, bool right=False";
   rules.Aten("bucketize", "Tensor self, Tensor sorted|boundaries, " + sides, Search);
   rules.Aten("searchsorted", "Tensor sorted|sorted_sequence, Tensor self, " + sides + ", str? side",

@@ -103,8 +103,13 @@ void AddScatterRules(Registry& rules) {
   rules.Aten("index_add", indexed + "Tensor src|source, Scalar alpha=1", With(IndexWrite, "add"));
   rules.Aten("index_copy", indexed + "Tensor src|source", With(IndexWrite, "assign"));
   rules.Aten("index_fill", indexed + "Operand value", With(IndexWrite, "assign"));
-  rules.Aten("index_put",
-             "Tensor self, Tensor?[] indices, Tensor src|values, bool accumulate=False", IndexPut);
+  rules.Aten("index_reduce", indexed + "Tensor src|source, str reduce, bool include_self=True",
+             With(IndexWrite, ""));
+  const std::string put =
+      "Tensor self, Tensor?[] indices, Tensor src|values, bool accumulate=False";
+  rules.Aten("index_put _unsafe_index_put", put, IndexPut);
+  rules.Aten("_index_put_impl_", put + ", bool unsafe=False",
+             Marked(IndexPut, &Signature::is_in_place));
 }
 
 }  // namespace spmd

@@ -109,20 +109,67 @@ Signature Select(const OpCall& op) {
   return sig.Build();
 }
 
-Signature Diagonal(const OpCall& op) {
-  const Operand& x = op.input("x", 2);
-  const int first = op.Dim("dim1", x.rank()), second = op.Dim("dim2", x.rank());
+// The dims of a tensor of this shape, and those of its diagonal.
+std::pair<Factors, Factors> DiagonalDims(SignatureBuilder& sig, const OpCall& op,
+                                         const Shape& shape) {
+  const int first = op.Dim("dim1", shape.size()), second = op.Dim("dim2", shape.size());
   if (first == second) Fail("dim1 and dim2 must differ, but both are ", first, ".");
   const int64_t offset = std::clamp(op.Int("offset"), -kMaxElements, kMaxElements);
-  const int64_t length = std::min(x.size(first) + std::min<int64_t>(offset, 0),
-                                  x.size(second) - std::max<int64_t>(offset, 0));
+  const int64_t length = std::min(shape[first] + std::min<int64_t>(offset, 0),
+                                  shape[second] - std::max<int64_t>(offset, 0));
+  const Factors dims = WholeAlong(sig, shape, {first, second});
+  const bool is_known = shape[first] >= 0 && shape[second] >= 0;
+  return {dims, Factors{Reduced(sig, dims, {first, second}, false),
+                        sig.Whole(is_known ? std::max<int64_t>(0, length) : kUnknownSize)}};
+}
+
+// Reads a diagonal, or, given `src`, writes one.
+Signature Diagonal(const OpCall& op) {
+  const Operand& x = op.input("x", 2);
   SignatureBuilder sig(op);
-  const Factors dims = WholeAlong(sig, x.shape(), {first, second});
-  sig.Input(x, dims);
-  const bool is_known = x.size(first) >= 0 && x.size(second) >= 0;
-  sig.Output("out", {Reduced(sig, dims, {first, second}, false),
-                     sig.Whole(is_known ? std::max<int64_t>(0, length) : kUnknownSize)});
+  const auto [all, diagonal] = DiagonalDims(sig, op, x.shape());
+  sig.Input(x, all);
+  if (op.has_input("src")) sig.Input("src", diagonal);
+  sig.Output("out", op.has_input("src") ? all : diagonal, x.dtype());
   LinearInAll(sig, op);
+  return sig.Build();
+}
+
+// Puts the last dim of x on a diagonal of zeros.
+Signature EmbedDiagonal(const OpCall& op) {
+  const Operand& x = op.input("x", 1);
+  const int first = op.Dim("dim1", x.rank() + 1), second = op.Dim("dim2", x.rank() + 1);
+  if (first == second) Fail("dim1 and dim2 must differ, but both are ", first, ".");
+  const int64_t offset = std::clamp(op.Int("offset"), -kMaxElements, kMaxElements);
+  SignatureBuilder sig(op);
+  const Factors batch = sig.Map("d", x.shape().drop_back());
+  const Factor side = sig.Whole(AddSizes(x.size(-1), std::abs(offset)));
+  sig.Input(x, {batch, sig.Whole()});
+  sig.Output(
+      "out",
+      batch.Inserting(std::min(first, second), side).Inserting(std::max(first, second), side));
+  sig.LinearIn({x});
+  return sig.Build();
+}
+
+enum View { kSlice, kSelect, kDiagonal, kWindows };
+
+// Adds the gradient of a view into zeros of the viewed tensor's shape.
+Signature ViewBackward(const OpCall& op, View view) {
+  const Shape shape = op.IntList("input_sizes");
+  CheckShape(shape);
+  if (shape.empty()) Fail("input_sizes needs at least one dim, got [].");
+  const int dim = op.Dim("dim", shape.size());
+  SignatureBuilder sig(op);
+  Factors all = WholeAlong(sig, shape, {dim}), part = all;
+  if (view == kSlice) std::tie(all[dim], part[dim]) = SlicedDim(sig, op, shape[dim]);
+  if (view == kSelect) part = all.Without(dim);
+  if (view == kDiagonal) std::tie(all, part) = DiagonalDims(sig, op, shape);
+  if (view == kWindows) part = {all.With(dim, sig.Whole()), sig.Whole()};
+  sig.Input("grad_output", part);
+  sig.Output("grad_input", all);
+  sig.LinearIn({"grad_output"});
+  sig.BindOutputShape("input_sizes");
   return sig.Build();
 }
 
@@ -164,6 +211,19 @@ void AddSliceRules(Registry& rules) {
   rules.Aten("select_scatter", "Tensor self, Tensor src, int dim, int index", Select);
   rules.Aten("diagonal", "Tensor self, int offset=0, int dim1=0, int dim2=1", Diagonal);
   rules.Aten("unfold", "Tensor self, int dimension, int size, int step", Windows);
+  rules.Aten("diagonal_scatter", "Tensor self, Tensor src, int offset=0, int dim1=0, int dim2=1",
+             Diagonal);
+  rules.Aten("diag_embed", "Tensor self, int offset=0, int dim1=-2, int dim2=-1", EmbedDiagonal);
+
+  const std::string viewed = "Tensor grad_output, int[] input_sizes, ";
+  rules.Aten("slice_backward", viewed + "int dim, int start, int end, int step",
+             With(ViewBackward, kSlice), kGrainPolicy);
+  rules.Aten("select_backward", viewed + "int dim, int index", With(ViewBackward, kSelect));
+  rules.Aten("diagonal_backward", viewed + "int offset, int dim1, int dim2",
+             With(ViewBackward, kDiagonal));
+  rules.Aten("unfold_backward",
+             "Tensor grad_output|grad_in, int[] input_sizes, int dim, int size, int step",
+             With(ViewBackward, kWindows));
 }
 
 }  // namespace spmd

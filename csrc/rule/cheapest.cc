@@ -137,6 +137,12 @@ class Search {
       }
     }
     if (sig_.is_in_place && best_score == kWorst) {
+      for (int i = 1; i < sig_.outputs.size(); ++i) {
+        if (*constraints_.inputs[i] == InputLayout(sig_, i, best)) continue;
+        Fail("an in-place op cannot change the layout of a tensor that it writes, and this one ",
+             "cannot run on ", FormatSpec(sig_.inputs[i].type, *constraints_.inputs[i], &mesh_),
+             " together with the others. Make one call for each layout, with no pending sum.");
+      }
       Fail(
           "an in-place op cannot change the layout of its first input, and this one cannot run on ",
           FormatSpec(sig_.inputs[0].type, *constraints_.inputs[0], &mesh_),
@@ -249,8 +255,8 @@ class Search {
       if (score.traffic > rival.traffic) return kWorst;
       if (sig_.inputs[i].is_unread()) continue;
       const Layout needed = InputLayout(sig_, i, strategy);
-      if (i == 0 && sig_.is_in_place &&
-          !(DifferingAxes(*constraints_.inputs[0], needed) - mesh_.unit_axes()).empty()) {
+      if (sig_.is_in_place && i < sig_.outputs.size() &&
+          !(DifferingAxes(*constraints_.inputs[i], needed) - mesh_.unit_axes()).empty()) {
         return kWorst;
       }
       Traffic move = MoveTraffic(i, needed);

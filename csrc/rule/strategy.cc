@@ -53,7 +53,11 @@ bool IsLegal(const Signature& sig, const Strategy& strategy, const Mesh& mesh) {
       pending = factor.op;
     }
   }
-  return !sig.is_in_place || InputLayout(sig, 0, strategy) == OutputLayout(sig, 0, strategy);
+  // An in-place op on lists writes as many of its first inputs as it has outputs.
+  for (int i = 0; sig.is_in_place && i < sig.outputs.size(); ++i) {
+    if (InputLayout(sig, i, strategy) != OutputLayout(sig, i, strategy)) return false;
+  }
+  return true;
 }
 
 AxisSet AxesThatBlockGradients(const Layout& layout, const Mesh& mesh) {

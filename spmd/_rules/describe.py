@@ -14,6 +14,8 @@ _SIZE = 8
 _MOST_TRIES = 20_000
 _SHAPES = [[_SIZE] * rank for rank in (2, 3, 4, 1, 5)]
 _SHAPES += [[_SIZE, 1], [_SIZE, _SIZE, _SIZE, 2], [1, 1, 1, 1]]
+_MANY_TENSORS = 6
+_ODD_SHAPES = [*_SHAPES, [_SIZE, _SIZE, _SIZE, 1], [_SIZE, _SIZE, 32]]
 _GUESSES: dict[str, list[Any]] = {
     "bool": [False],
     "int": [1, 2, _SIZE],
@@ -58,6 +60,17 @@ def _by_total_index(choices: list[list[Any]]) -> Iterator[list[Any]]:
         yield from summing_to(total, choices)
 
 
+def _mostly_alike(
+    required: dict[str, list[Any]], tensors: list[str], mesh: ProcessMesh
+) -> Iterator[dict[str, Any]]:
+    """Calls in which all tensors but one have one shape. Of many, the whole product is too long."""
+    attrs = {name: choices[0] for name, choices in required.items()}
+    for usual, odd, shape in itertools.product(required[tensors[0]], tensors, _ODD_SHAPES):
+        yield (
+            attrs | dict.fromkeys(tensors, usual) | {odd: DistTensorSpec(shape)._placed(mesh, None)}
+        )
+
+
 def example_arguments(op: str, mesh: ProcessMesh) -> dict[str, Any] | None:
     """Small arguments, found by trial, that the op's rule accepts and if possible can cut."""
     params = _core.get_spmd_rule(op)._params
@@ -68,11 +81,14 @@ def example_arguments(op: str, mesh: ProcessMesh) -> dict[str, Any] | None:
     extras += [
         {n: guesses[kind][0]} for n, kind, _ in params if n not in required and kind in guesses
     ]
-    candidates = (
+    candidates: Iterator[dict[str, Any]] = (
         {**dict(zip(required, values, strict=True)), **extra}
         for values in _by_total_index(list(required.values()))
         for extra in extras
     )
+    tensors = [name for name, choices in required.items() if choices is specs]
+    if len(tensors) >= _MANY_TENSORS:
+        candidates = itertools.chain(_mostly_alike(required, tensors, mesh), candidates)
     accepted = None
     for arguments in itertools.islice(candidates, _MOST_TRIES):
         try:

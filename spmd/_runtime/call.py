@@ -58,7 +58,9 @@ class Call:
 
 
 def as_list(results: Any) -> list[Any]:
-    """A kernel's results, of which it may return one alone."""
+    """A kernel's results, of which it may return one alone, or several lists."""
+    if isinstance(results, tuple) and all(isinstance(part, list) for part in results):
+        return [result for part in results for result in part]
     return list(results) if isinstance(results, list | tuple) else [results]
 
 

@@ -15,6 +15,8 @@ from spmd._runtime.torch_attention import attention
 aten = torch.ops.aten
 TYPE_CHECK = aten._assert_tensor_metadata.default  # It has no result, and makes no node.
 _READ_STRIDES = (aten.as_strided.default, aten.view_as_complex.default, aten.view.dtype)
+# They walk their operands' memory in step.
+_FUSED_OPTIMIZERS = ("aten._fused_adam.", "aten._fused_adamw.", "aten._fused_sgd.")
 
 
 def op_name(target: Any) -> str:
@@ -28,6 +30,7 @@ def _runnable(target: Any) -> Callable[..., Any]:
         return attention
     is_view = target in (aten.view.default, aten._unsafe_view.default)
     reads_strides = target in _READ_STRIDES or getattr(target, "namespace", None) != "aten"
+    reads_strides |= str(target).startswith(_FUSED_OPTIMIZERS)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         if kwargs.get("device") is not None:
@@ -38,6 +41,11 @@ def _runnable(target: Any) -> Callable[..., Any]:
             return kwargs["src"].to(kwargs["self"].dtype, copy=True).expand(kwargs["self"].shape)
         if target is aten.histc.default and "self" in kwargs and kwargs["self"].is_cpu:
             kwargs["self"] = _as_float(kwargs["self"])  # Only other devices count integers.
+        if target is aten._scaled_mm.default and "mat2" in kwargs:  # GPUs take it by columns.
+            kwargs |= {"self": kwargs["self"].contiguous(), "mat2": kwargs["mat2"].T.contiguous().T}
+        if target is aten._linalg_check_errors.default and not args:  # A rule needs a result.
+            target(**kwargs)
+            return kwargs["info"]
         if reads_strides:
             args, kwargs = pytree.tree_map_only(torch.Tensor, _compact, (args, kwargs))
         return target(*args, **kwargs)

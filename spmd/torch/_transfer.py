@@ -12,7 +12,15 @@ from spmd._graph import Graph, core_of
 from spmd._plan.contents import PlanContents, Training
 
 # They come and go with autocast and with how gradients are stopped, and leave the work as it is.
-_INCIDENTAL = ("aten.detach", "aten.alias", "aten._to_copy", "aten.copy", "custom_backward")
+_INCIDENTAL: tuple[str, ...] = (
+    "aten.detach",
+    "aten.alias",
+    "aten._to_copy",
+    "aten.copy",
+    "custom_backward",
+)
+# Plans that were stored before the check had a rule hold it as a fallback.
+_INCIDENTAL += ("aten._linalg_check_errors", "with_effects")
 
 
 def _work(graph: _core.Graph) -> dict[int, tuple[Any, ...]]:

@@ -165,13 +165,13 @@ def test_an_exported_program_is_planned_and_its_fallbacks_stand_out(capsys):
 
     class Model(torch.nn.Linear):
         def forward(self, x):
-            return torch.linalg.matrix_exp(super().forward(x)).sum()
+            return torch.addbmm(x, super().forward(x)[None], x[None]).sum()
 
     torch.export.save(torch.export.export(Model(4, 4), (torch.randn(4, 4),)), "model.pt2")
 
     assert main(["plan", "model.pt2", "--mesh", "dp=2", "--out", "plan.json"]) == 0
     assert capsys.readouterr().out.splitlines()[-1].startswith("WARNING: fallbacks")
-    assert spmd.load_plan("plan.json").fallbacks == ["linalg_matrix_exp"]
+    assert spmd.load_plan("plan.json").fallbacks == ["addbmm"]
 
 
 def test_verify_trains_an_optimised_plan_at_a_reduced_size(as_json):

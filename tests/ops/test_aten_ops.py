@@ -1,7 +1,7 @@
 import pytest
 
 import spmd
-from support.shared import shared_path
+from support.shared import ROOT, shared_path
 
 torch = pytest.importorskip("torch")
 aten = torch.ops.aten
@@ -23,6 +23,22 @@ def test_core_and_pointwise_ops_have_rules(tag):
     covered = [spmd.contains_spmd_rule(str(op)) for op in ops if tag in op.tags]
 
     assert sum(covered) >= 0.95 * len(covered) > 100
+
+
+def test_the_ops_that_dtensor_can_shard_have_rules_as_the_docs_count():
+    from torch.distributed.tensor import DTensor
+
+    from spmd.torch._dtensor_rules import _registered as lent
+
+    known = DTensor._op_dispatcher.sharding_propagator
+    tables = ("op_strategy_funcs", "op_single_dim_strategy_funcs", "op_to_rules")
+    ops = {op for table in tables for op in getattr(known, table) if op.namespace == "aten"}
+    names = {str(op.overloadpacket) for op in ops.difference(lent)}
+    covered = sum(map(spmd.contains_spmd_rule, names))
+
+    assert covered >= 0.95 * len(names)
+    if torch.__version__.startswith("2.13."):
+        assert f"| {covered} of {len(names)} |" in (ROOT / "docs/ops.md").read_text()
 
 
 def test_the_ops_of_exported_models_have_rules():

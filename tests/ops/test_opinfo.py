@@ -79,7 +79,7 @@ def test_refusals_over_their_bound_fail_the_run(monkeypatch):
     assert "over its bound" in tally.failures()[0]
 
 
-@pytest.mark.parametrize("names", [["softmx"], ["neg", "linalg.qr"]], ids=["unknown", "no_rule"])
+@pytest.mark.parametrize("names", [["softmx"], ["neg", "linalg.lstsq"]], ids=["unknown", "no_rule"])
 def test_a_name_that_would_check_nothing_fails_the_run(names, capsys):
     with pytest.raises(SystemExit) as stop:
         opinfo.main(names)

@@ -85,12 +85,12 @@ def test_random_ops_draw_alike_on_replicas_and_differently_on_shards():
 
 
 def test_an_op_with_no_rule_runs_replicated_and_is_listed():
-    x = torch.randn(4, 4)
+    x, index = torch.randn(4, 4), torch.tensor([5])
 
-    plan, result = run(lambda x: torch.linalg.matrix_exp(x) + 1, (x,), ["[dp, _]"])
+    plan, result = run(lambda x: torch.put(x, index, torch.ones(1)) + 1, (x,), ["[dp, _]"])
 
-    assert (plan.fallbacks, kinds(plan.collectives)) == (["linalg_matrix_exp"], ["all_gather"])
-    torch.testing.assert_close(result, torch.linalg.matrix_exp(x) + 1)
+    assert (plan.fallbacks, kinds(plan.collectives)) == (["put"], ["all_gather"])
+    torch.testing.assert_close(result, torch.put(x, index, torch.ones(1)) + 1)
 
 
 def test_an_op_with_side_effects_is_kept():

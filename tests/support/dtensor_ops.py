@@ -60,6 +60,15 @@ def further_calls():
         (aten.soft_margin_loss.default, x(4, 3), x(4, 3).sign()),
         (aten.view_copy.dtype, x(4, 3), torch.int64),
         (aten.zero.default, x(4, 3)),
+        (aten._linalg_eigvals.default, x(4, 3, 3)),
+        (aten._unsafe_index_put.default, x(4, 3), [torch.tensor([2, 0])], x(2, 3)),
+        (aten.norm.ScalarOpt_dim, x(4, 3), 1, [1]),
+        (aten.norm.ScalarOpt_dim_dtype, x(4, 3), 2, [1], False, {"dtype": torch.float64}),
+        (aten.norm.ScalarOpt_dtype, x(4, 3), 1, {"dtype": torch.float64}),
+        (aten.reflection_pad1d_backward.default, x(2, 3, 7), x(2, 3, 4), [1, 2]),
+        (aten.replication_pad1d_backward.default, x(2, 3, 7), x(2, 3, 4), [1, 2]),
+        (aten.reflection_pad3d_backward.default, x(2, 3, 4, 4, 4), x(2, 3, 2, 2, 2), [1] * 6),
+        (aten.replication_pad3d_backward.default, x(2, 3, 4, 4, 4), x(2, 3, 2, 2, 2), [1] * 6),
     ]
 
 

@@ -40,6 +40,8 @@ aten = torch.ops.aten
 LARGEST_TENSOR = 20_000
 # Their results are whatever was in memory, or depend on strides, which a layout does not describe.
 UNCOMPARABLE = ("empty", "as_strided", "resize")
+# These kernels trust their indices or pivots, so they cannot be given cuts that are not offered.
+TRUSTING = ("with_indices_backward", "unpool", "lu_solve", "ldl_solve", "lu_unpack", "ctc_loss")
 # Two axes multiply the strategies, so only calls with this few on one axis get them.
 FEW_STRATEGIES = 12
 LINES = [spmd.make_mesh(x=2), spmd.make_mesh(x=3)]
@@ -125,8 +127,7 @@ def label(op, arguments):
 def check_call(tally, op, call, variant="plain"):
     """Whether the rule took the call, and was right."""
     name, is_plain = str(op.overloadpacket), variant == "plain"
-    # That kernel trusts its indices, so it cannot be given cuts that are not offered.
-    probes = is_plain and op is not aten.max_pool2d_with_indices_backward.default
+    probes = is_plain and not any(word in name for word in TRUSTING)
 
     def run(mesh, find_missed):
         return spmd.check_rule(
@@ -180,6 +181,20 @@ def is_in_domain(op, arguments):
         return arguments["input"].numel() > 0
     if "conv" in str(op):  # With no input channels, it returns no output channels.
         return arguments["weight"].numel() > 0
+    if op.overloadpacket in (
+        aten._linalg_svd,
+        aten._linalg_eigh,
+        aten.linalg_eig,
+        aten.linalg_pinv,
+    ):
+        # The vectors of a repeated or zero singular value are not unique.
+        matrices = arguments.get("A", arguments.get("self"))
+        return matrices.isfinite().all() and len(matrices.unique()) > 2
+    if op is aten._fused_rms_norm.default:  # It does not check the shape that it is told.
+        shape = arguments["normalized_shape"]
+        return list(arguments["input"].shape[-len(shape) :]) == list(shape)
+    if op.overloadpacket is aten.index_reduce and arguments["reduce"] == "prod":
+        return arguments["self"].dtype != torch.float16  # Overflow depends on the factors' order.
     if op is aten.addmv.default:  # With an empty matrix, it does not broadcast `self`.
         return arguments["mat"].numel() > 0 or arguments["self"].shape == arguments["mat"].shape[:1]
     return True
@@ -253,6 +268,8 @@ def has_rule(info):
     words = {name.removeprefix("nn.functional.").replace(".", "_") for name in names if name}
     composites = ("interpolate", "fft_fft", "fft_rfft", "fft_irfft", "__getitem__", "embedding_bag")
     composites += ("grid_sample", "to", "T", "unfold", "cross_entropy", "normalize")
+    composites += ("linalg_det", "linalg_slogdet", "linalg_eigh", "linalg_solve", "linalg_svd")
+    composites += ("linalg_eigvals", "linalg_eigvalsh", "linalg_svdvals", "linalg_solve_ex")
     return any(spmd.contains_spmd_rule(f"aten.{word}") or word in composites for word in words)
 
 

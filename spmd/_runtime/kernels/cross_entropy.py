@@ -2,35 +2,78 @@
 
 from __future__ import annotations
 
-import math
 from typing import Literal
 
 import numpy as np
 
 from spmd._core import LocalFactors
-from spmd._runtime.arrays import Array
-from spmd._runtime.call import AllReducing, Local
+from spmd._runtime.arrays import Array, is_exact
+from spmd._runtime.call import AllReducing, Call, Local
 from spmd._runtime.kernels.registry import sharded_kernel
 from spmd._runtime.kernels.statistics import shifted
 
-_ATEN_NO_REDUCTION = 0
+_ATEN_NO_REDUCTION, _ATEN_SUM = 0, 2
 
 
 @sharded_kernel
 def mean_loss(local: Local, *, elements: LocalFactors) -> Array:
     """The shard's mean, weighed by its share of the elements. Its sum could overflow f16."""
-    own = math.prod(np.broadcast_shapes(*(tuple(x.shape) for x in local.inputs)))
-    count = elements.global_size
+    own, count = elements.size, elements.global_size
     return local.widened(local.placed().run()) * (own / count if count else 1.0)
+
+
+def _counted(local: Local, label: Array, classes: LocalFactors) -> Array:
+    """Which labels are not ignored."""
+    counts = label != local.attr("ignore_index")
+    if (counts & ((label < 0) | (label >= classes.global_size))).any():
+        raise IndexError(f"{local.op._name}: a label is outside the {classes.global_size} classes")
+    return counts
+
+
+def _on_own_classes(local: Local, classes: LocalFactors, **attrs: int) -> Call:
+    """The op's own call, with the labels of other ranks' classes ignored."""
+    label, ignored = local.xp.convert(local.input("label"), "int64"), -1
+    counts = _counted(local, label, classes)
+    own = label - classes.offset
+    inputs = list(local.inputs)
+    inputs[local.op._operands.index(("label", -1))] = local.xp.lib.where(
+        counts & (own >= 0) & (own < classes.size), own, ignored
+    )
+    return local.placed(inputs, ignore_index=ignored, **attrs)
+
+
+@sharded_kernel
+def nll_forward(local: Local, *, classes: LocalFactors, takes_mean: bool) -> AllReducing:
+    """This rank's terms of the loss and of the labels' weight."""
+    if not takes_mean:
+        return _on_own_classes(local, classes).run()
+    total = weight = local.widened(local.xp.full([], 0, "float32"))
+    if 0 not in local.input("x").shape:  # The sum could overflow f16.
+        call = _on_own_classes(local, classes, reduction=_ATEN_SUM)
+        total, weight = call.mapped(lambda value: _widened_if_float(local, value)).run()
+    return total / (yield local.xp.copy(weight)), weight
+
+
+def _widened_if_float(local: Local, value: object) -> object:
+    is_float = local.xp.is_array(value) and not is_exact(local.xp.spec_of(value)._long_dtype)
+    return local.widened(value) if is_float else value
+
+
+@sharded_kernel
+def nll_backward(local: Local, *, classes: LocalFactors, takes_mean: bool) -> Array:
+    """A mean runs as a scaled sum: its own derivative would count only this rank's labels."""
+    if not takes_mean:
+        return _on_own_classes(local, classes).run()
+    scaled = local.input("grad_output") / local.input("total_weight")
+    call = _on_own_classes(local, classes, reduction=_ATEN_SUM)
+    return call.replacing({local.op._parameters["grad_output"][0]: scaled}).run()
 
 
 def _chosen(local: Local, x: Array, classes: LocalFactors) -> tuple[Array, Array]:
     """Each hard label as one-hot over this rank's classes, and 1 for each that is not ignored."""
     (axis,) = classes.dims
     label = local.input("label").reshape([*x.shape[:axis], 1, *x.shape[axis + 1 :]])
-    counts = label != local.attr("ignore_index")
-    if (counts & ((label < 0) | (label >= classes.global_size))).any():
-        raise IndexError(f"{local.op._name}: a label is outside the {classes.global_size} classes")
+    counts = _counted(local, label, classes)
     own = local.xp.convert(np.arange(x.shape[axis]) + classes.offset, "int64")
     chosen = label == own.reshape([x.shape[axis]] + [1] * (x.ndim - axis - 1))
     return chosen & counts, local.widened(counts)

@@ -7,6 +7,8 @@ from spmd._runtime.arrays import Array
 from spmd._runtime.call import Local
 from spmd._runtime.kernels.registry import sharded_kernel
 
+_ATEN_SUM_MODE = 0
+
 
 @sharded_kernel
 def lookup(
@@ -33,3 +35,26 @@ def lookup(
     found = local.placed(inputs).run()
     trailing = [1] * (found.ndim - first_dim - ids.ndim)
     return lib.where(is_held.reshape([*ids.shape, *trailing]), found, lib.zeros_like(found))
+
+
+@sharded_kernel
+def bag_lookup(local: Local, *, rows: LocalFactors, takes_mean: bool) -> list[Array]:
+    """Adds up, in each bag, the rows that this rank holds."""
+    xp, count = local.xp, rows.global_size
+    ids, offsets = local.input("indices"), local.input("offsets")
+    if ((ids < 0) | (ids >= count)).any():
+        raise IndexError(f"{local.op._name}: an index is out of range for {count} rows")
+
+    def count_before(is_counted: Array, positions: Array) -> Array:
+        return xp.lib.concatenate([xp.full([1], 0, "int64"), is_counted.cumsum(0)])[positions]
+
+    is_counted = ids != local.attr("padding_idx")
+    is_held = is_counted & (ids >= rows.offset) & (ids < rows.offset + rows.size)
+    own_offsets = xp.convert(count_before(is_held, offsets), xp.spec_of(offsets)._long_dtype)
+    inputs = [local.input("weight"), ids[is_held] - rows.offset, own_offsets]
+    inputs += [scales[is_held] for scales in local.inputs[3:]]
+    out = local.placed(inputs, mode=_ATEN_SUM_MODE, padding_idx=-1).run()[0]
+    if takes_mean:
+        bounds = xp.lib.concatenate([count_before(is_counted, offsets), is_counted.sum()[None]])
+        out = out / (bounds[1:] - bounds[:-1])[: len(out), None].clip(1)
+    return [out, None, None, None]

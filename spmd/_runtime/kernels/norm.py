@@ -15,11 +15,25 @@ from spmd._runtime.kernels.statistics import moments, shifted
 
 
 @sharded_kernel
-def softmax(local: Local, *, axis: LocalFactors, takes_log: bool) -> AllReducing:
+def softmax(local: Local, *, axis: LocalFactors, takes_log: bool, is_safe: bool) -> AllReducing:
+    """With `is_safe`, a row that is all -inf gives zeros."""
     lib = local.xp.lib
+    if is_safe:
+        x = local.widened(local.input("x"))
+        peak = yield local.xp.max(x, axis.dims)
+        is_masked = peak == -math.inf
+        terms = lib.exp(x - lib.where(is_masked, 0.0, peak))
+        return terms / lib.where(is_masked, 1.0, (yield local.xp.sum(terms, axis.dims)))
     x = yield from shifted(local, local.widened(local.input("x")), axis)
     total = yield local.xp.sum(lib.exp(x), axis.dims)
     return x - lib.log(total) if takes_log else lib.exp(x) / total
+
+
+@sharded_kernel
+def softmax_backward(local: Local, *, axis: LocalFactors, takes_log: bool) -> AllReducing:
+    grad, out = (local.widened(local.input(name)) for name in ("grad_output", "output"))
+    total = yield local.xp.sum(grad if takes_log else grad * out, axis.dims)
+    return grad - local.xp.lib.exp(out) * total if takes_log else out * (grad - total)
 
 
 def _affine(local: Local, x: Array, shape: Sequence[int]) -> Array:
@@ -57,7 +71,7 @@ def batch_norm(
     mean, centered, squares = yield from moments(local, local.widened(local.input("x")), axis)
     inverse_std = (squares / count + local.attr("eps")) ** -0.5
     out = _affine(local, centered * inverse_std, mean.shape)
-    statistics = {"saved_mean": mean, "saved_inverse_std": inverse_std}
+    statistics = {"saved_mean": mean, "saved_inverse_std": inverse_std, "reserve": None}
     if "running_mean" in returns:
         momentum = local.attr("momentum")
         rate = 1 - momentum if momentum_weighs_old else momentum
@@ -66,3 +80,22 @@ def batch_norm(
             old = local.input(name)
             statistics[name] = (1 - rate) * old + rate * new.reshape(old.shape)
     return [out, *(statistics[name] for name in returns)]
+
+
+@sharded_kernel
+def batch_norm_backward(local: Local, *, axis: LocalFactors) -> AllReducing:
+    """The gradients of x, the weight and the bias, in training."""
+    xp, x = local.xp, local.widened(local.input("x"))
+    shape, count = [x.shape[1]] + [1] * (x.ndim - 2), axis.global_size
+    grad, scale = local.widened(local.input("grad_out")), local.input("save_invstd").reshape(shape)
+    centered = x - local.input("save_mean").reshape(shape)
+    terms = grad, grad * centered, centered, centered * centered
+    total, weighted, *spread = yield xp.lib.stack([xp.sum(term, axis.dims) for term in terms])
+    # Both are zero. Through them the saved statistics depend on x, as second derivatives need.
+    mean_change, variance_change = ((each - xp.copy(each)) / count for each in spread)
+    scale = scale - scale**3 * variance_change / 2
+    grad_weight = (weighted - mean_change * total) * scale
+    grad_x = (grad - ((centered - mean_change) * scale * grad_weight + total) / count) * scale
+    if local.has_input("weight"):
+        grad_x = grad_x * local.input("weight").reshape(shape)
+    return grad_x, grad_weight, total

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.export import exported_program
 
-from spmd._core import contains_spmd_rule
+from spmd._core import contains_spmd_rule, get_spmd_rule
 
 Table = dict[Any, Callable[..., Any]]
 
@@ -32,6 +32,29 @@ _STEPS = {
     ],
 }
 _KNOWN_NAMESPACES = ("aten", "spmd", "higher_order")  # None gains composite ops after import.
+# These have rules, but stored plans hold the ops that they split into.
+_STILL_SPLIT = """
+    _fused_rms_norm _fused_rms_norm_backward _log_softmax_backward_data _prelu_kernel
+    _prelu_kernel_backward _safe_softmax _scaled_dot_product_flash_attention_for_cpu
+    _softmax_backward_data _unsafe_index_put _upsample_bicubic2d_aa _upsample_bilinear2d_aa
+    _upsample_lanczos2d_aa _upsample_nearest_exact1d _upsample_nearest_exact2d
+    _upsample_nearest_exact3d binary_cross_entropy_backward diag_embed diagonal_backward
+    diagonal_copy elu_backward expand_copy glu_backward hardsigmoid_backward hardswish_backward
+    hardtanh_backward huber_loss_backward index_fill_ leaky_relu_backward linalg_cross linalg_pinv
+    log_sigmoid_backward log_sigmoid_forward max_unpool2d max_unpool3d mish_backward
+    mse_loss_backward native_batch_norm_backward nll_loss2d_backward nll_loss2d_forward
+    nll_loss_backward nll_loss_forward norm reflection_pad1d_backward reflection_pad2d_backward
+    reflection_pad3d_backward select_backward slice_backward smooth_l1_loss_backward
+    soft_margin_loss_backward softplus_backward split_with_sizes_copy unfold_backward
+"""
+_STILL_SPLIT_NAMES = frozenset(_STILL_SPLIT.split())
+
+
+def _is_split(op: Any) -> bool:
+    if not contains_spmd_rule(str(op)):
+        return True
+    is_listed = op.overloadpacket.__name__ in _STILL_SPLIT_NAMES
+    return is_listed and not get_spmd_rule(str(op))._is_custom
 
 
 @functools.cache
@@ -75,7 +98,7 @@ def _interpret_autocast_blocks(program: Any) -> None:
 
 def decompose(program: Any) -> Any:
     _interpret_autocast_blocks(program)
-    table = {op: f for op, f in _aten_decompositions().items() if not contains_spmd_rule(str(op))}
+    table = {op: f for op, f in _aten_decompositions().items() if _is_split(op)}
     called = _called_ops(program)
     namespaces = {getattr(op, "namespace", "aten") for op in called}
     if not _has_known_steps() or not namespaces.issubset(_KNOWN_NAMESPACES):

@@ -14,6 +14,7 @@ from torch.autograd import graph
 from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
+from spmd.torch._capture.ctc import traceable
 from spmd.torch._capture.tape import Tape
 from spmd.torch._faults import Fault, calling_line, defining_line, frames, is_model_code
 
@@ -108,7 +109,7 @@ class Guards(TorchFunctionMode):  # type: ignore[misc]
         elif any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values())):
             tape.add_fault("this draws from a generator of its own", "Leave out generator=")
             kwargs = {key: value for key, value in kwargs.items() if key != "generator"}
-        return func(*args, **kwargs)
+        return traceable(func)(*args, **kwargs)
 
     def _caller_names(self, *names: str) -> bool:
         """Whether model code is the direct caller, and mentions one of these names."""

@@ -18,12 +18,14 @@ from spmd._graph import Graph, GraphBuilder
 from spmd._runtime.torch_attention import window_attention
 from spmd.torch._aten import TYPE_CHECK, aten, fallback_call, op_name, rule_call
 from spmd.torch._capture.checkpoints import split_at_checkpoints
+from spmd.torch._capture.ctc import CTC_LOSS
 from spmd.torch._capture.export import export_ops
 from spmd.torch._capture.functions import CUSTOM_BACKWARD, IDENTITY, untraceable
 from spmd.torch._capture.marks import is_added, naming_scope_of, own_name, scope_of
 from spmd.torch._capture.rewrite import Rewrite
 from spmd.torch._capture.traced import Findings
 from spmd.torch._faults import calling_line, format_line, is_model_code, refusal
+from spmd.torch._flex_attention import FLEX_ATTENTION, flex_call
 from spmd.torch._hand_written import HandWritten
 from spmd.torch._module import spec_of_tensor
 
@@ -145,6 +147,8 @@ class Importer:
         args, kwargs = self._resolve((node.args, node.kwargs))
         if node.target in _VIEWS:
             node.target, args = aten.view.default, (args[0], list(node.meta["val"].shape))
+        if node.target is CTC_LOSS:
+            node.target = aten.ctc_loss.Tensor
         op = op_name(node.target)
         results, structure = pytree.tree_flatten(node.meta.get("val"))
         _check_static(node, name, results, self._findings.data_dependent_line)
@@ -155,6 +159,17 @@ class Importer:
             return self._add_custom_backward(label, *args)
         if node.target is window_attention:
             return self._builder.add_node(op, (), kwargs, kernel=window_attention, **label)[0]
+        if op == "with_effects" and args[1] is aten._linalg_check_errors.default:
+            call = rule_call(args[1], args[2:], kwargs)  # Each rank checks its own matrices.
+            self._builder.add_node(
+                str(args[1]), call.args, call.kwargs, kernel=call.kernel, **label
+            )
+            return args[0], None
+        if node.target is FLEX_ATTENTION:
+            call, specs = flex_call(*args, **kwargs), list(map(spec_of_tensor, results))
+            return self._builder.add_node(
+                op, (), call.kwargs, results=specs, kernel=call.kernel, **label
+            )
 
         if contains_spmd_rule(op) and isinstance(node.target, torch._ops.OpOverload):
             specs = [_NO_DATA if result is None else spec_of_tensor(result) for result in results]
