@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -53,12 +54,21 @@ class Tensor(Mode):
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
     __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
     __pow__, __rpow__ = _operator("pow"), _operator("pow", True)
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
+    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", True)
+    __and__, __rand__ = _operator("bitwise_and"), _operator("bitwise_and", True)
+    __or__, __ror__ = _operator("bitwise_or"), _operator("bitwise_or", True)
+    __xor__, __rxor__ = _operator("bitwise_xor"), _operator("bitwise_xor", True)
+    __invert__ = _method("bitwise_not")
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")
     __hash__ = object.__hash__
     __lt__, __le__ = _operator("less_than"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater_than"), _operator("greater_equal")
     __neg__, __abs__ = _method("negative"), _method("abs")
     sum, mean, max, min = _method("sum"), _method("mean"), _method("max"), _method("min")
+    prod, any, all = _method("prod"), _method("any"), _method("all")
+    argmax, argmin = _method("argmax"), _method("argmin")
+    var, std = _method("var"), _method("std")
     astype = _method("cast")
 
     def reshape(self, *shape: Any) -> Any:
@@ -70,7 +80,7 @@ class Tensor(Mode):
     T = property(transpose)
 
     def __getitem__(self, key: Any) -> Any:
-        """Basic indexing: ints, slices, None and one ellipsis."""
+        """As in NumPy: ints, slices, None, one ellipsis, and arrays or tensors of indices."""
         return _index(self, key if isinstance(key, tuple) else (key,))
 
     def __bool__(self) -> NoReturn:
@@ -97,12 +107,47 @@ def _slice(x: np.ndarray, dim: int, start: int | None, end: int | None, step: in
     return x[(slice(None),) * dim + (slice(start, end, step),)]
 
 
-def _index(x: Any, keys: tuple[Any, ...]) -> Any:
-    named = len([key for key in keys if key is not None and key is not ...])
-    if named > x.ndim or len([key for key in keys if key is ...]) > 1:
+def _take(x: np.ndarray, indices: list[np.ndarray | None]) -> Any:
+    return x[tuple(slice(None) if index is None else index for index in indices)]
+
+
+def _is_array(key: Any) -> bool:
+    return isinstance(key, np.ndarray | Tensor)
+
+
+def _with_index_arrays(x: Tensor, keys: tuple[Any, ...]) -> list[Any]:
+    """Lists become arrays, and a mask becomes an array of indices for each of its dims."""
+    given = [np.asarray(k, None if len(k) else int) if isinstance(k, list) else k for k in keys]
+    widths = [
+        key.ndim if _is_array(key) and key.dtype == "bool" else key is not None and key is not ...
+        for key in given
+    ]
+    if sum(widths) > x.ndim or len([key for key in keys if key is ...]) > 1:
         raise IndexError(f"too many indices for a tensor of shape {x.shape}.")
-    dim, unnamed = 0, x.ndim - named
-    for key in keys:
+    found, dim = [], 0
+    for key, width in zip(given, widths, strict=True):
+        if not _is_array(key) or key.dtype != "bool":
+            found.append(key)
+        elif isinstance(key, Tensor):
+            raise ShardingError(
+                f"indexing by the mask {key!r} gives a shape that depends on the data; "
+                "use spmd.ops.where, or a NumPy mask."
+            )
+        elif not width or key.shape != x.shape[dim : dim + width]:
+            raise IndexError(f"a mask of shape {key.shape} does not fit dim {dim} of {x.shape}.")
+        else:
+            found += key.nonzero()
+        dim += x.ndim - sum(widths) if key is ... else width
+    return found
+
+
+def _index(x: Any, given: tuple[Any, ...]) -> Any:
+    keys = _with_index_arrays(x, given)
+    has_arrays = any(map(_is_array, keys))
+    dim, unnamed = 0, x.ndim - len([key for key in keys if key is not None and key is not ...])
+    arrays: dict[int, Any] = {}  # By dim.
+    places = []  # Of those arrays among the keys.
+    for place, key in enumerate(keys):
         if key is ...:
             dim += unnamed
         elif key is None:
@@ -112,8 +157,17 @@ def _index(x: Any, keys: tuple[Any, ...]) -> Any:
                 step = 1 if key.step is None else key.step
                 x = ops.call("aten.slice", x, dim, key.start, key.stop, step, kernel=_slice)
             dim += 1
+        elif has_arrays:  # Beside an array, an int is one of no dims.
+            arrays[dim], dim = key if _is_array(key) else np.asarray(operator.index(key)), dim + 1
+            places.append(place)
         else:
             x = ops.call(
                 "aten.select", x, dim, key, kernel=lambda x, dim, index: x.take(index, dim)
             )
-    return x
+    if not arrays:
+        return x
+    if places[-1] - places[0] >= len(places):  # The dims of arrays that stand apart come first.
+        x = ops.transpose(x, [*arrays, *(dim for dim in range(x.ndim) if dim not in arrays)])
+        arrays = dict(enumerate(arrays.values()))
+    indices = [arrays.get(dim) for dim in range(max(arrays) + 1)]
+    return ops.call("aten.index", x, indices, kernel=_take)

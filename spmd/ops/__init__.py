@@ -13,38 +13,81 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from spmd._core import DistTensorSpec, ShardingError, contains_spmd_rule
+from spmd._core import DistTensorSpec, ShardingError, contains_spmd_rule, get_spmd_rule
+from spmd._runtime.arrays import is_exact
 from spmd._runtime.call import Call
 from spmd._runtime.kernels.custom import unsharded_kernel
 from spmd.ops import _kernels
 from spmd.ops._dispatch import apply
+from spmd.ops._stock import STOCK, stock_kernel
 
 __all__ = [
     "abs",
+    "acos",
+    "acosh",
     "add",
+    "all",
+    "any",
+    "argmax",
+    "argmin",
+    "argsort",
+    "asin",
+    "asinh",
+    "atan",
+    "atanh",
     "attention",
+    "bitwise_and",
+    "bitwise_not",
+    "bitwise_or",
+    "bitwise_xor",
     "c_embedding",
     "c_softmax_with_cross_entropy",
     "call",
     "cast",
+    "ceil",
+    "clip",
     "concat",
     "cos",
+    "cosh",
     "cross_entropy",
     "cross_entropy_with_softmax",
+    "cumprod",
+    "cumsum",
     "divide",
     "einsum",
     "embedding",
     "equal",
+    "erf",
     "exp",
+    "expand",
+    "expm1",
+    "flatten",
+    "flip",
+    "floor",
+    "floor_divide",
+    "gather",
     "gelu",
     "greater_equal",
     "greater_than",
+    "index_select",
+    "isfinite",
+    "isinf",
+    "isnan",
     "layer_norm",
+    "leaky_relu",
     "less_equal",
     "less_than",
     "linear",
     "log",
+    "log1p",
+    "log2",
+    "log10",
     "log_softmax",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logical_xor",
+    "logsumexp",
     "lookup_table_v2",
     "matmul",
     "matmul_v2",
@@ -56,24 +99,46 @@ __all__ = [
     "multiply",
     "negative",
     "not_equal",
+    "one_hot",
+    "pad",
     "pow",
+    "prod",
+    "reciprocal",
     "relu",
+    "remainder",
     "reshape",
     "rms_norm",
+    "roll",
+    "round",
     "rsqrt",
     "sigmoid",
+    "sign",
     "silu",
     "sin",
+    "sinh",
     "softmax",
     "softmax_with_cross_entropy",
+    "sort",
     "split",
     "sqrt",
     "square",
+    "squeeze",
     "stack",
+    "std",
     "subtract",
     "sum",
+    "take_along_axis",
+    "tan",
     "tanh",
+    "tile",
+    "topk",
     "transpose",
+    "tril",
+    "triu",
+    "trunc",
+    "unbind",
+    "unsqueeze",
+    "var",
     "where",
 ]
 
@@ -110,16 +175,42 @@ def _reduction(op: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
     return _named(op, reduce)
 
 
+def _is_custom(op: str) -> bool:
+    return contains_spmd_rule(op) and get_spmd_rule(op)._is_custom
+
+
+def _by_rule(names: str) -> list[Callable[..., Any]]:
+    """Ops that take just what their rules do."""
+
+    def make(op: str) -> Callable[..., Any]:
+        return _named(
+            op, functools.wraps(STOCK[op], ["__doc__"])(lambda *a, **k: call(op, *a, **k))
+        )
+
+    return [make(name) for name in names.split()]
+
+
+def _unless_custom(function: _Function) -> _Function:
+    """Leaves the function's name to a user's op, if there is one of that name."""
+
+    @functools.wraps(function)
+    def run(*args: Any, **attrs: Any) -> Any:
+        name = function.__name__
+        return call(name, *args, **attrs) if _is_custom(name) else function(*args, **attrs)
+
+    return run  # type: ignore[return-value]
+
+
 def call(op: str, /, *args: Any, kernel: Callable[..., Any] | None = None, **attrs: Any) -> Any:
     """Applies any op that has a rule; `spmd.ops.NAME(...)` does the same for a custom one.
 
-    To run, it needs a NumPy kernel: this one, or the one given to `register_rule`.
+    To run, it needs a NumPy kernel: this one, the one given to `register_rule`, or one of ours.
     """
 
     def refuse(*_: Any, **__: Any) -> Any:
         raise ShardingError(f"{op} has no NumPy kernel; pass kernel= here or to register_rule.")
 
-    kernel = kernel or unsharded_kernel(op) or refuse
+    kernel = kernel or (unsharded_kernel if _is_custom(op) else stock_kernel)(op) or refuse
     results = apply(op, Call(kernel, args, attrs))
     return results[0] if len(results) == 1 else tuple(results)
 
@@ -150,6 +241,62 @@ silu = _unary("silu", lambda x: x * _kernels.sigmoid(x))
 
 sum, mean = _reduction("sum", np.sum), _reduction("mean", np.mean)
 max, min = _reduction("max", np.max), _reduction("min", np.min)
+
+acos, asin, atan, acosh, asinh, atanh = _by_rule("acos asin atan acosh asinh atanh")
+tan, sinh, cosh, erf, reciprocal = _by_rule("tan sinh cosh erf reciprocal")
+expm1, log1p, log2, log10 = _by_rule("expm1 log1p log2 log10")
+ceil, floor, trunc, round, sign = _by_rule("ceil floor trunc round sign")
+clip, leaky_relu, floor_divide, remainder = _by_rule("clip leaky_relu floor_divide remainder")
+logical_and, logical_or, logical_xor, logical_not = _by_rule(
+    "logical_and logical_or logical_xor logical_not"
+)
+bitwise_and, bitwise_or, bitwise_xor, bitwise_not = _by_rule(
+    "bitwise_and bitwise_or bitwise_xor bitwise_not"
+)
+prod, any, all, logsumexp = _by_rule("prod any all logsumexp")
+argmax, argmin, argsort, topk, cumsum = _by_rule("argmax argmin argsort topk cumsum")
+gather, index_select, take_along_axis, one_hot = _by_rule(
+    "gather index_select take_along_axis one_hot"
+)
+expand, flatten, squeeze, unsqueeze, unbind = _by_rule("expand flatten squeeze unsqueeze unbind")
+pad, roll, tile, tril, triu = _by_rule("pad roll tile tril triu")
+
+isnan = _unless_custom(_unary("isnan", np.isnan, "aten.isnan"))
+isinf = _unless_custom(_unary("isinf", np.isinf, "aten.isinf"))
+isfinite = _unless_custom(_unary("isfinite", np.isfinite, "aten.isfinite"))
+
+
+@_unless_custom
+def sort(x: Any, axis: int = -1, descending: bool = False) -> Any:
+    """The sorted values. `argsort` gives their indices too."""
+    return _one("aten.sort", STOCK["argsort"], x, axis, descending)
+
+
+@_unless_custom
+def cumprod(x: Any, axis: int = -1) -> Any:
+    return _one("aten.cumprod", lambda x, axis: x.cumprod(axis).reshape(x.shape), x, axis)
+
+
+@_unless_custom
+def flip(x: Any, axis: _Axes = None) -> Any:
+    return _one("aten.flip", np.flip, x, range(getattr(x, "ndim", 0)) if axis is None else axis)
+
+
+def _spread(op: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    def run(x: Any, dim: Any, correction: float, keepdim: bool) -> Any:
+        axes = () if dim is None else tuple(np.atleast_1d(dim))
+        return kernel(x, axes or None, ddof=correction, keepdims=keepdim)
+
+    def spread(x: Any, axis: _Axes = None, *, ddof: float = 0, keepdims: bool = False) -> Any:
+        """As in NumPy, the squared deviations are divided by their count less `ddof`."""
+        if hasattr(x, "_spec") and is_exact(x._spec._long_dtype or ""):
+            raise ShardingError(f"{op}: x must hold floats, got {x.dtype}; cast it first.")
+        return _one(f"aten.{op}", run, x, dim=axis, correction=ddof, keepdim=keepdims)
+
+    return _unless_custom(_named(op, spread))
+
+
+var, std = _spread("var", np.var), _spread("std", np.std)
 
 
 def gelu(x: Any, approximate: bool = False) -> Any:

@@ -84,6 +84,117 @@ def test_ops_on_random_layouts_equal_numpy(name):
         np.testing.assert_allclose(function(*tensors).full(), expected, atol=1e-9)
 
 
+IDS, ROWS = np.array([[5, 0], [2, 2], [1, 4]]), np.array([6, 0, 3, 3])
+PICKS = RNG.integers(0, 6, (7, 4))
+# Each op beside what NumPy calls it.
+EVERYDAY = {
+    "argmax": (lambda a: a.argmax(1) + ops.argmin(a), lambda a: a.argmax(1) + a.argmin()),
+    "cumsum": (lambda a: ops.cumsum(a, dim=0), lambda a: a.cumsum(0)),
+    "cumsum_backward": (
+        lambda a: ops.cumsum(a, exclusive=True, reverse=True),
+        lambda a: a.sum(1, keepdims=True) - a.cumsum(1),
+    ),
+    "cumprod": (lambda a: ops.cumprod(a, 0), lambda a: a.cumprod(0)),
+    "sort": (lambda a: ops.sort(a, 0, descending=True), lambda a: -np.sort(-a, 0)),
+    "argsort_ties": (
+        lambda a: ops.argsort(a > 0, descending=True)[1],
+        lambda a: np.argsort(a <= 0, kind="stable"),
+    ),
+    "topk": (lambda a: ops.add(*ops.topk(a, 2)), lambda a: (np.sort(a) + a.argsort())[:, :-3:-1]),
+    "gather": (lambda a: ops.gather(a, ROWS) * ops.index_select(a, ROWS), lambda a: a[ROWS] ** 2),
+    "take_along_axis": (
+        lambda a: ops.take_along_axis(a, PICKS, 1),
+        lambda a: np.take_along_axis(a, PICKS, 1),
+    ),
+    "one_hot": (lambda a: ops.one_hot(a.argmax(1), 6), lambda a: np.eye(6)[a.argmax(1)]),
+    "spread": (lambda a: a.var(0) + a.std(ddof=1),) * 2,
+    "reductions": (lambda a: a.prod(0) + (a > 1).any(0) + (a > -1).all(0),) * 2,
+    "logsumexp": (lambda a: ops.logsumexp(a, 0), lambda a: np.log(np.exp(a).sum(0))),
+    "operators": (lambda a: a // 0.3 + a % 0.7 + (~(a > 0) & (a > -1) | (a > 1) ^ (a > 2)),) * 2,
+    "moves": (
+        lambda a: ops.tile(ops.roll(ops.flip(ops.tril(a, 1), 0), 2, 1), [2, 1]),
+        lambda a: np.tile(np.roll(np.tril(a, 1)[::-1], 2, 1), [2, 1]),
+    ),
+    "pad": (
+        lambda a: ops.pad(ops.triu(a), [0, 0, 2, -1], 3.0),
+        lambda a: np.pad(np.triu(a)[:, :-1], [(0, 0), (2, 0)], constant_values=3),
+    ),
+    "shapes": (
+        lambda a: ops.flatten(ops.expand(ops.unsqueeze(a, 1), [-1, 2, 6]), 1),
+        lambda a: np.tile(a, [1, 2]),
+    ),
+    "unbind": (lambda a: ops.unbind(ops.squeeze(a[:, None]), 1)[2], lambda a: a[:, 2]),
+    "clip": (lambda a: ops.leaky_relu(ops.clip(a, max=1), 0), lambda a: a.clip(0, 1)),
+    "index": (lambda a: a[IDS - 3] + a[:, [1, -1]].sum(),) * 2,
+    "index_pairs": (lambda a: a[IDS, IDS[:, :1]] + a[2, IDS],) * 2,
+    "index_by_tensor": (lambda a: a[a.argmax(0), 1:],) * 2,
+    "index_apart": (lambda a: a.reshape(7, 3, 2, 1)[:, 1, :, IDS * 0],) * 2,
+    "index_across_ellipsis": (lambda a: a.reshape(7, 3, 2)[:, [0, 2], ..., [1, 0]],) * 2,
+    "index_by_mask": (lambda a: a[None, ..., np.arange(6) % 2 == 0],) * 2,
+}
+
+
+@pytest.mark.parametrize("name", EVERYDAY)
+def test_everyday_ops_on_random_layouts_equal_numpy(name):
+    rng, (function, reference) = random.Random(0), EVERYDAY[name]
+    array = RNG.normal(size=(7, 6))
+    expected = reference(array)
+
+    np.testing.assert_allclose(function(array), expected, atol=1e-9)
+    for mesh in MESHES * 2:
+        x = spmd.distribute(array, mesh, random_layout(rng, mesh, array.shape, "sum", True))
+        result = function(x).full()
+
+        assert result.shape == expected.shape
+        np.testing.assert_allclose(result, expected, atol=1e-9)
+
+
+ELEMENTWISE = (
+    "acos asin atan asinh atanh tan sinh cosh expm1 log1p log2 log10 reciprocal ceil floor trunc "
+    "round sign isnan isinf isfinite logical_not"
+)
+
+
+@pytest.mark.parametrize("name", ELEMENTWISE.split())
+def test_elementwise_ops_equal_numpy_and_move_nothing(name):
+    array = RNG.uniform(0.1, 0.9, (4, 6))
+    reference = getattr(np, name.replace("a", "arc", 1) if name[0] == "a" else name)
+
+    with spmd.record(forbid=True):
+        result = getattr(ops, name)(spmd.distribute(array, MESH, "[dp, tp]"))
+
+    np.testing.assert_allclose(result.full(), reference(array))
+
+
+def test_indexing_cut_rows_leaves_a_pending_sum_in_both_modes():
+    table = spmd.distribute(RNG.normal(size=(8, 3)), MESH, "[tp, _]")
+    ids = spmd.distribute(ROWS, MESH, "[dp]")
+
+    with spmd.record(forbid=True):
+        rows = table[ids]
+    graph = spmd.trace(lambda table, ids: table[ids], table, ids)
+    plan = spmd.propagate(graph, MESH, {"table": "[tp, _]", "ids": "[dp]"})
+
+    assert plan.outputs == [rows.spec] == [MESH.spec("f64[4@dp, 3]{sum:tp}")]
+
+
+@pytest.mark.parametrize("layout", ["[_, _]", "[tp, _]"])
+def test_bad_indices_are_errors_however_the_tensor_is_cut(layout):
+    x = spmd.distribute(np.ones((8, 2)), MESH, layout)
+
+    for call in (
+        lambda: x[[8]],
+        lambda: ops.gather(x, np.array([-1])),
+        lambda: x[np.ones(3, bool)],
+    ):
+        with pytest.raises(IndexError):
+            call()
+    with pytest.raises(spmd.ShardingError, match="depends on the data"):
+        x[x > 0]
+    with pytest.raises(spmd.ShardingError, match="must hold integers"):
+        x[np.array([0.5])]
+
+
 def test_a_tensor_shares_no_memory_with_its_user():
     array = np.ones(4)
     x = spmd.distribute(array, MESH, "[dp]")
