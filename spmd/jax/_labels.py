@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections import defaultdict
@@ -14,6 +15,8 @@ from jax.extend import source_info_util
 
 _NUMBERED = re.compile(r"(.+)_(\d+)")
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+_LIBRARIES = os.path.dirname(os.path.dirname(jax.__file__)) + os.sep
+_MOST_FRAMES = 8
 
 
 def _names(equation: Any) -> tuple[str, ...]:
@@ -31,9 +34,13 @@ def _first_names(jaxpr: Any) -> Iterator[str]:
             yield from _first_names(equation.params["jaxpr"])
 
 
-def _line(equation: Any) -> str | None:
-    found = re.match(r"(.*?):(\d+)(:\d+)? \(", source_info_util.summarize(equation.source_info))
-    return f"{os.path.basename(found[1])}:{found[2]}" if found else None
+@functools.lru_cache(maxsize=4096)  # A scan asks again for each iteration.
+def _line(source: Any) -> str | None:
+    """The innermost line that is not an installed library's, such as Flax's, if one is near."""
+    summary = source_info_util.summarize(source, num_frames=_MOST_FRAMES)
+    frames = re.findall(r"^(.*?):(\d+)(?::\d+)? \(", summary, re.MULTILINE)
+    own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames
+    return f"{os.path.basename(own[-1][0])}:{own[-1][1]}" if own else None
 
 
 @dataclass(frozen=True)
@@ -77,6 +84,9 @@ class Label:
                 yield ".".join(name.rsplit("_", 1)) if is_entry else name
 
         return [
-            replace(self.inside(*shown(names)), line=self.line if self.keeps_line else _line(each))
+            replace(
+                self.inside(*shown(names)),
+                line=self.line if self.keeps_line else _line(each.source_info),
+            )
             for each, names in zip(equations, stacks, strict=True)
         ]

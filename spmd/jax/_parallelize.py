@@ -14,7 +14,7 @@ from spmd._graph import core_of
 from spmd._plan.plan import Plan, contents_of
 from spmd._text.names import unknown
 from spmd.jax._arguments import Arguments, flatten, leaf_names
-from spmd.jax._capture import capture_call, check_function
+from spmd.jax._capture import Captured, capture_call, check_function
 from spmd.jax._constraints import Constraints, check_expressible
 from spmd.jax._emitter import spec_of_aval
 from spmd.jax._evaluate import Evaluator
@@ -41,31 +41,35 @@ def _check_arguments(plan: Plan, arguments: Arguments) -> None:
             )
 
 
+def _is_typed(x: Any) -> bool:
+    """On a mesh with explicit axes, an array's type holds its sharding, and bars constraints."""
+    return bool(jax.typeof(x).sharding.mesh.explicit_axes)
+
+
 def _untyped(x: Any, mesh: Any) -> Any:
-    """On a mesh with explicit axes, an array's type holds its sharding. Constraints need it out."""
-    if not jax.typeof(x).sharding.mesh.explicit_axes:
+    if not _is_typed(x):
         return x
     return jax.sharding.reshard(x, NamedSharding(mesh.abstract_mesh, PartitionSpec()))
 
 
 def _run(
-    fn: Callable[..., Any], plan: Plan, mesh: Any, arguments: Arguments
-) -> tuple[Any, list[Any], list[Any]]:
-    """The structure of the result, its leaves, and their PartitionSpecs."""
-    captured, contents = capture_call(fn, arguments, set(plan.graph.parameters)), contents_of(plan)
+    captured: Captured, plan: Plan, mesh: Any, leaves: list[Any]
+) -> tuple[list[Any], list[Any]]:
+    """The results, and their PartitionSpecs."""
+    contents = contents_of(plan)
     try:
         contents = contents.rebound(captured.graph, contents.gradient_outputs)
     except ShardingError as error:
         raise ShardingError(f"parallelize: {error} Capture and plan this function.") from None
 
     constraints, evaluator = Constraints(contents), Evaluator(mesh)
-    sources = zip(arguments.leaves, captured.body.inputs, strict=True)
+    sources = zip(leaves, captured.body.inputs, strict=True)
     held = [evaluator.hold(_untyped(x, mesh), constraints.held(value)) for x, value in sources]
     closed = captured.jaxpr
     results = evaluator.run(closed.jaxpr, closed.consts, held, constraints.of_body(captured.body))
     cuts = [constraints.held(value).cuts for value in core_of(captured.graph).outputs().values()]
     finished = [NamedSharding(mesh, each) for each in cuts]
-    return captured.structure, jax.lax.with_sharding_constraint(results, finished), cuts
+    return jax.lax.with_sharding_constraint(results, finished), cuts
 
 
 def parallelize(fn: Callable[..., Any], plan: Plan, jax_mesh: Any) -> Any:
@@ -88,11 +92,15 @@ def parallelize(fn: Callable[..., Any], plan: Plan, jax_mesh: Any) -> Any:
     def step(*args: Any, **kwargs: Any) -> Any:
         arguments, context = flatten(fn, args, kwargs), jax.sharding.get_abstract_mesh()
         _check_arguments(plan, arguments)
+        # The function sees the caller's mesh, as in `capture`, unless types hold shardings.
+        is_typed = context.explicit_axes or any(map(_is_typed, arguments.leaves))
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh if is_typed else context):
+            captured = capture_call(fn, arguments, set(plan.graph.parameters))
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            structure, results, cuts = _run(fn, plan, mesh, arguments)
+            results, cuts = _run(captured, plan, mesh, arguments.leaves)
         if context.explicit_axes:
             results = jax.sharding.reshard(results, cuts)
-        return structure.unflatten(results)
+        return captured.structure.unflatten(results)
 
     return jax.jit(functools.wraps(fn, updated=())(step))
 

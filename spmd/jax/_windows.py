@@ -65,7 +65,20 @@ def _pool(emit: Emitter, x: Value) -> Value | None:
     return emit.untranspose(emit.reshape(out, [emit.shape[dim] for dim in order]), order)
 
 
+def _unpool(emit: Emitter, gradient: Value, x: Value) -> Value:
+    """Max pooling's gradient. A shift stands for the windows, since it keeps their dims whole."""
+    params = emit.params
+    windows = zip(
+        params["window_dimensions"], params["window_strides"], params["padding"], strict=True
+    )
+    shifts = [int((size, stride, *margins) != (1, 1, 0, 0)) for size, stride, margins in windows]
+    dims = zip(shifts, gradient.spec.shape, x.spec.shape, strict=True)
+    spread = emit.pad(gradient, [(shift, size - own - shift) for shift, own, size in dims])
+    return emit.result("elementwise_binary", x, spread)
+
+
 TRANSLATIONS: dict[str, Translation] = {
     "conv_general_dilated": _convolution,
+    "select_and_scatter_add": _unpool,
     **{f"reduce_window_{kind}": _pool for kind in ("max", "min", "sum")},
 }

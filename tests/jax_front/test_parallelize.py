@@ -54,6 +54,8 @@ def test_a_flax_transformer_with_scanned_layers_has_the_same_gradients():
     program = assert_same_gradients(loss, plan, *filled(shapes, 64))
 
     assert plan.fallbacks == []
+    products = [node for node in graph.nodes if node.op == "einsum"]
+    assert {node.line.split(":")[0] for node in products} == {"flax_models.py"}
     assert plan.recomputed == [f"Transformer.layers.{index}" for index in range(3)]
     stored = spmd.jax.shardings(plan, host_mesh(MESH), "params", shapes[0])
     assert stored["layers"]["up"]["kernel"].spec == P(None, "dp", "tp")
@@ -111,10 +113,12 @@ def test_xla_runs_the_plans_collectives(pins):
 
     shapes = MLP[0], f32(256, 16)
     plan = spmd.propagate(spmd.jax.capture(fn, *shapes), MESH, pins, training=True)
-    kinds = [collective.kind for collective in plan.collectives]
+    phases = [(collective.phase, collective.kind) for collective in plan.collectives]
+    kinds = [kind for _, kind in phases]
 
     ours = collectives_in(assert_same_gradients(fn, plan, *filled(shapes)))
 
+    assert ("backward", "all_gather") in phases or pins is MEGATRON
     # On CPUs a reduce-scatter is an all-reduce and a slice. The plan leaves the loss pending.
     assert ours.pop("all_reduce") == kinds.count("all_reduce") + kinds.count("reduce_scatter") + 1
     assert ours.pop("all_gather", 0) == kinds.count("all_gather")
@@ -222,6 +226,20 @@ def test_arguments_may_be_on_a_mesh_with_explicit_axes(is_context):
 
     assert gradients["up"].sharding.spec == P(None, "tp")
     assert_close(gradients, compiled(jax.grad(mlp), params, x)(params, x))
+
+
+def test_a_models_own_annotations_give_way_to_the_plan():
+    mesh = host_mesh(MESH)
+    dense = nn.Dense(16, kernel_init=nn.with_partitioning(nn.initializers.ones, (None, "model")))
+
+    def fn(params, x):
+        y = dense.apply(params, x)
+        return jax.lax.with_sharding_constraint(y, jax.NamedSharding(mesh, P("tp"))) * 2
+
+    shapes = jax.eval_shape(dense.init, jax.random.key(0), MLP[1]), MLP[1]
+    plan = spmd.propagate(spmd.jax.capture(fn, *shapes), MESH, {"x": "[dp, _]"})
+
+    assert not collectives_in(compiled(spmd.jax.parallelize(fn, plan, mesh), *shapes))
 
 
 def test_a_plan_for_something_else_is_refused():

@@ -104,6 +104,11 @@ CASES = [
         "f32[4, 8, 8, 2@a]",
         "f32[4, 8, 8, 2@a]",
     ),
+    (
+        jax.grad(lambda x: lax.reduce_window(x, -jnp.inf, lax.max, *WINDOW).sum()),
+        "f32[4@a, 8, 8, 2]",
+        "f32[4@a, 8, 8, 2]",
+    ),
     (lambda x: lax.reduce_window(x, 0.0, lax.add, (2,), (2,), "VALID"), "f32[8]", "f32[4]"),
 ]
 
