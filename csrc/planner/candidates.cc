@@ -69,6 +69,12 @@ Pinned BatchPins(const Graph& graph, const Mesh& mesh, AxisSet axes) {
 
 }  // namespace
 
+bool Unstacks(const Graph& graph, const Node& node) {
+  const auto rank = [&](int value) { return graph.values()[value].type.rank(); };
+  return node.outputs.size() > 1 && node.inputs.size() == 1 &&
+         rank(node.outputs[0]) == rank(node.inputs[0]) - 1;
+}
+
 Candidates::Candidates(GraphPtr graph, std::shared_ptr<const Dataflow> flow, MeshPtr mesh,
                        const Pinned& pins, std::optional<Recipe> recipe, bool is_for_xla)
     : graph_(*graph),
@@ -293,6 +299,8 @@ std::vector<Strategy> Candidates::Enumerate(int id, const Strategy* seed) const 
 void Candidates::KeepToRecipe(int id, const Strategy& seed,
                               std::vector<Strategy>& strategies) const {
   const Node& node = graph_.nodes()[id];
+  // Under XLA a weight may stay cut while it is unstacked and cast, and be gathered by its layer.
+  if (is_for_xla_ && recipe_->shards_weights && origins_[node.outputs[0]] == kWeights) return;
   const auto role = [](const Strategy& strategy, int axis) {
     const Cut* cut = strategy.factors.Find(axis);
     return cut ? cut->dim : -1 - strategy.factors.partial.contains(axis);

@@ -21,6 +21,9 @@ struct Candidate {
 };
 using CandidateList = std::shared_ptr<const std::vector<Candidate>>;
 
+// Whether the node gives each entry along a dim, as a scan does with its layers' stacked weights.
+bool Unstacks(const Graph& graph, const Node& node);
+
 class Candidates {
  public:
   Candidates(GraphPtr graph, std::shared_ptr<const Dataflow> flow, MeshPtr mesh, const Pinned& pins,

@@ -16,6 +16,13 @@ void DecodeNode(const Setting& setting, int id, Choice choice, Plan& plan) {
   if (plan.flow->is_differentiated(id) && !unused.empty()) {
     plan.training.deferred_axes[id] = deferred_axes;
   }
+  // A scan reduces each entry's gradient in its own iteration, and not all of them at the end.
+  if (!setting.candidates.is_for_xla() || !Unstacks(*plan.graph, node)) return;
+  for (int value : node.outputs) {
+    if (!plan.flow->has_gradient(value)) continue;
+    plan.training.accumulation_layouts[value] =
+        GradientLayout(plan.layouts[value], strategy.factors.used_axes());
+  }
 }
 
 void DecodeTensor(const Variable& variable, Choice choice, Plan& plan) {

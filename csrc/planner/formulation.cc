@@ -51,18 +51,12 @@ void Formulation::RuleOut(int value, const Layout& layout) {
   }
 }
 
-bool Formulation::Unstacks(const Node& node) const {
-  const auto rank = [&](int value) { return graph_.values()[value].type.rank(); };
-  return node.outputs.size() > 1 && node.inputs.size() == 1 &&
-         rank(node.outputs[0]) == rank(node.inputs[0]) - 1;
-}
-
 // One entry of a stack, such as a layer's weight in a scan, does not count. It may be gathered by
 // itself, where gathering the parameter would bring in all layers at once.
 bool Formulation::IsViewOfParameter(int value) const {
   while (!graph_.values()[value].is_source() && flow_.is_view(graph_.values()[value].node)) {
     const Node& view = graph_.nodes()[graph_.values()[value].node];
-    if (Unstacks(view)) return false;
+    if (Unstacks(graph_, view)) return false;
     value = view.inputs[0];
   }
   return IsParameter(value);
@@ -240,7 +234,7 @@ Formulation::End Formulation::AddHub(int value, const End& giver) {
     if (IsReadByBackward(value) && !recipe) hub.choices.modes.push_back(Mode::kKeptGathered);
     // XLA holds what a loop reads until that loop's backward is done.
     const auto is_scanned = [&](const Dataflow::Use& use) {
-      return Unstacks(graph_.nodes()[use.node]);
+      return Unstacks(graph_, graph_.nodes()[use.node]);
     };
     if (setting_.candidates.is_for_xla() && std::ranges::any_of(flow_.uses(value), is_scanned)) {
       hub.choices.modes = {Mode::kPlain, Mode::kKeptGathered};

@@ -141,7 +141,6 @@ class Formulation {
   Table EdgeCosts(LayoutTable& layouts, const EdgeKey& edge) const;
   bool IsReadByBackward(int value) const;
   bool IsParameter(int value) const { return graph_.values()[value].is_parameter(); }
-  bool Unstacks(const Node& node) const;
   bool IsViewOfParameter(int value) const;
 
   const Setting& setting_;

@@ -27,11 +27,13 @@ class Differentiation {
     }
     for (int id = static_cast<int>(graph_.nodes().size()) - 1; id >= 0; --id) {
       if (flow_.is_differentiated(id)) AddBackward(id);
-      // A source's gradient is complete once backward has passed its first user.
+      // A gradient is complete once backward has passed its value's first user.
       for (int value : graph_.nodes()[id].inputs) {
-        if (graph_.values()[value].is_source() && !terms_[value].empty() &&
-            flow_.uses(value)[0].node == id) {
+        if (terms_[value].empty() || flow_.uses(value)[0].node != id) continue;
+        if (graph_.values()[value].is_source()) {
           program_.gradients[value] = Collect(id, value, GradientLayout(plan_.layouts[value]));
+        } else {
+          AccumulateEarly(id, value);
         }
       }
     }
@@ -60,6 +62,17 @@ class Differentiation {
       terms_[value] = {AddUp(node, value, via->second)};
     }
     return AddUp(node, value, goal);
+  }
+
+  // One of several pieces of a parameter does not wait for the others, which may be many layers
+  // off.
+  void AccumulateEarly(int node, int value) {
+    const Node& maker = graph_.nodes()[graph_.values()[value].node];
+    const auto via = plan_.training.accumulation_layouts.find(value);
+    if (via != plan_.training.accumulation_layouts.end() && maker.outputs.size() > 1 &&
+        graph_.values()[maker.inputs[0]].is_parameter()) {
+      terms_[value] = {AddUp(node, value, via->second)};
+    }
   }
 
   // A term that can join another without communication does so first, and they travel together.

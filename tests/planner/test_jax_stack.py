@@ -68,3 +68,16 @@ def test_a_stacked_weight_is_gathered_one_layer_at_a_time():
 
     assert [each.kind for each in fast.collectives] == ["all_gather"]
     assert max(each.bytes for each in plan.collectives) <= fast.collectives[0].bytes / 4
+
+
+def test_fsdp_is_shown_with_a_stack_that_stays_cut():
+    builder = spmd.GraphBuilder()
+    x = builder.input("x", "f32[8, 256]", requires_grad=False)
+    for weight in builder.add("unbind", builder.parameter("stack", "f32[16, 256, 256]"), 0):
+        with builder.recompute():
+            [x] = builder.add("matmul", x, *builder.add("cast", weight, "bf16"))
+    whole_stack = 16 * 256 * 256 * 4
+
+    plan = spmd.optimize(builder.build({"y": x}), MESH, CLUSTER, whole_stack, stack="jax")
+
+    assert {recipe.name: recipe.fits for recipe in plan.recipes}["FSDP"]
