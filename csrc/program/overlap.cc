@@ -18,6 +18,15 @@ bool Intersect(const SlotIds& a, const SlotIds& b) {
   return std::ranges::any_of(a, [&](int slot) { return b.contains(slot); });
 }
 
+// `order` lists the present index of each item, in the order wanted.
+template <class Item>
+void Reorder(std::vector<Item>& items, std::span<const int> order) {
+  std::vector<Item> reordered;
+  reordered.reserve(items.size());
+  for (int index : order) reordered.push_back(std::move(items[index]));
+  items = std::move(reordered);
+}
+
 // Moves every start of one phase earlier, or every wait later.
 class Stretcher {
  public:
@@ -38,10 +47,15 @@ class Stretcher {
     std::vector<int> order(phase_.size());
     std::iota(order.begin(), order.end(), 0);
     std::ranges::stable_sort(order, {}, [&](int index) { return places[index]; });
-    Instructions reordered;
-    reordered.reserve(phase_.size());
-    for (int index : order) reordered.push_back(std::move(phase_[index]));
-    phase_ = std::move(reordered);
+    Reorder(phase_, order);
+    Reorder(spare_, order);
+    last_order_ = std::move(order);
+  }
+
+  void UndoLastMoves() {
+    std::vector<int> inverse(last_order_.size());
+    for (int index = 0; index < std::ssize(inverse); ++index) inverse[last_order_[index]] = index;
+    Reorder(phase_, inverse);
   }
 
  private:
@@ -83,23 +97,24 @@ class Stretcher {
   const Program& program_;
   Instructions& phase_;
   std::vector<double> spare_;  // The bytes that are left while each instruction runs.
+  std::vector<int> last_order_;
 };
 
 }  // namespace
 
 // Prefetching has the first claim on spare memory.
 void Overlap(const Plan& plan, Program& program, double most_bytes) {
-  MemoryProfile profile = ProfileMemory(plan, program);
+  const MemoryProfile profile = ProfileMemory(plan, program);
   most_bytes = std::max(most_bytes, profile.Peak());
+  Stretcher phases[] = {{plan, program, program.forward, profile.forward, most_bytes},
+                        {plan, program, program.backward, profile.backward, most_bytes}};
   for (Opcode opcode : {Opcode::kStart, Opcode::kWait}) {
-    Program moved = program;
-    Stretcher(plan, moved, moved.forward, profile.forward, most_bytes).MoveAll(opcode);
-    Stretcher(plan, moved, moved.backward, profile.backward, most_bytes).MoveAll(opcode);
-    // A late wait may add its result to a gradient at a fuller moment, which a stretch cannot see.
-    if (MemoryProfile after = ProfileMemory(plan, moved); after.Peak() <= most_bytes) {
-      program = std::move(moved);
-      profile = std::move(after);
-    }
+    for (Stretcher& phase : phases) phase.MoveAll(opcode);
+  }
+  // An early start holds just the bytes that its stretch set aside. But a late wait may add its
+  // result to a gradient at a fuller moment, which a stretch cannot see.
+  if (ProfileMemory(plan, program).Peak() > most_bytes) {
+    for (Stretcher& phase : phases) phase.UndoLastMoves();
   }
 }
 

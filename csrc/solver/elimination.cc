@@ -27,7 +27,7 @@ Elimination::Elimination(const Problem& problem, std::span<const int> free, doub
   steps_.reserve(order.size());
   for (int variable : order) {
     const int now = position[variable];
-    ReshardStep& step = steps_.emplace_back();
+    Step& step = steps_.emplace_back();
     step.variable = variable;
     SmallVector<Ids, 4> scopes;
     for (int index : problem.variable(variable).edges) {
@@ -66,7 +66,7 @@ Elimination::Elimination(const Problem& problem, std::span<const int> free, doub
 
 // The scope's last variable runs along the columns. For each row, the inputs without it add up to
 // a vector, and those with it to a matrix, which is made once unless it depends on the row.
-double Elimination::Run(const ReshardStep& step, const double* unary,
+double Elimination::Run(const Step& step, const double* unary,
                         std::span<const double* const> inputs, Table& out, int threads) const {
   const int last = step.scope.size() - 1, inner = problem_.variable(step.variable).size;
   const int columns = problem_.variable(step.scope[last]).size;
@@ -138,7 +138,7 @@ double Elimination::Minimize(const Table& costs, Assignment& choices,
   Table unaries;
   double work = 0, polled = 0;
   for (size_t index = 0; index < steps_.size(); ++index) {
-    const ReshardStep& step = steps_[index];
+    const Step& step = steps_[index];
     const Problem::Variable& own = problem_.variable(step.variable);
     unaries.insert(unaries.end(), &costs[own.offset], &costs[own.offset] + own.size);
     const std::span<double> unary = std::span(unaries).last(own.size);

@@ -32,18 +32,18 @@ class Elimination {
     int index;
     SmallVector<int, 4> strides;
   };
-  struct ReshardStep {
+  struct Step {
     int variable;
     Ids scope;
     Ids held_edges;  // Those to variables that are not free.
     SmallVector<Input, 3> inputs;
   };
 
-  double Run(const ReshardStep& step, const double* unary, std::span<const double* const> inputs,
+  double Run(const Step& step, const double* unary, std::span<const double* const> inputs,
              Table& out, int threads) const;
 
   const Problem& problem_;
-  std::vector<ReshardStep> steps_;
+  std::vector<Step> steps_;
   bool holds_none_ = true;
 };
 
