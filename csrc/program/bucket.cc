@@ -7,7 +7,7 @@ namespace spmd {
 namespace {
 
 // A bucket holds this share of the parameters' bytes, within these bounds.
-constexpr double kShare = 1.0 / 32, kLeastBytes = 2 << 20, kMostBytes = 25 << 20;
+constexpr double kShare = 1.0 / 32, kLeastBytes = 4 << 20, kMostBytes = 25 << 20;
 
 double Capacity(const Plan& plan) {
   double bytes = 0;

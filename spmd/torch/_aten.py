@@ -24,37 +24,58 @@ def op_name(target: Any) -> str:
     return str(target) if isinstance(target, torch._ops.OpOverload) else str(target.__name__)
 
 
+def _view(self: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
+    return self.reshape(size)
+
+
+def _copy(self: torch.Tensor, src: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+    """PyTorch has no derivative for its own."""
+    return src.to(self.dtype, copy=True).expand(self.shape)
+
+
+def _histc(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """The CPU cannot count integers, as other devices do."""
+    counted = self.double() if self.is_cpu and not self.is_floating_point() else self
+    return aten.histc.default(counted, *args, **kwargs)
+
+
+def _scaled_mm(self: torch.Tensor, mat2: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """GPUs take the second operand by columns."""
+    return aten._scaled_mm.default(self.contiguous(), mat2.T.contiguous().T, *args, **kwargs)
+
+
+def _check_errors(info: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """The op has no result, and a rule needs one."""
+    aten._linalg_check_errors.default(info, *args, **kwargs)
+    return info
+
+
+_REPLACEMENTS: dict[Any, Callable[..., Any]] = {
+    aten.scaled_dot_product_attention.default: attention,
+    aten.view.default: _view,
+    aten._unsafe_view.default: _view,
+    aten.copy.default: _copy,
+    aten.histc.default: _histc,
+    aten._scaled_mm.default: _scaled_mm,
+    aten._linalg_check_errors.default: _check_errors,
+}
+
+
 def _runnable(target: Any) -> Callable[..., Any]:
     """The op for shards, whose strides and device are not those of the capture."""
-    if target is aten.scaled_dot_product_attention.default:
-        return attention
-    is_view = target in (aten.view.default, aten._unsafe_view.default)
+    if target in _REPLACEMENTS:
+        return _REPLACEMENTS[target]
     reads_strides = target in _READ_STRIDES or getattr(target, "namespace", None) != "aten"
     reads_strides |= str(target).startswith(_FUSED_OPTIMIZERS)
 
     def run(*args: Any, **kwargs: Any) -> Any:
         if kwargs.get("device") is not None:
             kwargs["device"] = torch.get_default_device()
-        if is_view:
-            return kwargs["self"].reshape(kwargs["size"])
-        if target is aten.copy.default:  # PyTorch has no derivative for it.
-            return kwargs["src"].to(kwargs["self"].dtype, copy=True).expand(kwargs["self"].shape)
-        if target is aten.histc.default and "self" in kwargs and kwargs["self"].is_cpu:
-            kwargs["self"] = _as_float(kwargs["self"])  # Only other devices count integers.
-        if target is aten._scaled_mm.default and "mat2" in kwargs:  # GPUs take it by columns.
-            kwargs |= {"self": kwargs["self"].contiguous(), "mat2": kwargs["mat2"].T.contiguous().T}
-        if target is aten._linalg_check_errors.default and not args:  # A rule needs a result.
-            target(**kwargs)
-            return kwargs["info"]
         if reads_strides:
             args, kwargs = pytree.tree_map_only(torch.Tensor, _compact, (args, kwargs))
         return target(*args, **kwargs)
 
     return run
-
-
-def _as_float(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if tensor.is_floating_point() else tensor.double()
 
 
 def _compact(tensor: torch.Tensor) -> torch.Tensor:

@@ -5,6 +5,7 @@ A plan calls no submodule: the forward hooks at capture are part of its graph, a
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -64,6 +65,8 @@ class HookWatch:
         for reference, kinds, name, handles in self._watched:
             if (owner := reference()) is None:
                 continue
+            if not handles and not any(map(getattr, itertools.repeat(owner), kinds)):
+                continue  # As for nearly all, and this runs in every call.
             hooks = _hooks_of(owner, kinds)
             for handle in hooks.keys() - handles:
                 yield Fault(

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import spmd
 from support.distributed import assert_same, assert_same_state, meshes, run_each, whole
 
-WIDTH, LAYERS = 768, 4  # Each weight fills a bucket.
+WIDTH, LAYERS = 768, 4  # No two weights fit in one bucket.
 
 
 class CallOrder(TorchDispatchMode):
