@@ -159,7 +159,7 @@ struct Signature {
   SmallVector<Statistic, 2> statistics;
   SmallVector<Binding, 2> bindings;
   KernelChoice kernel;
-  bool is_in_place = false;  // The output is the first input, so neither can change layout.
+  bool is_in_place = false;  // Output i is input i, so neither can change layout.
   bool is_random = false;    // Replicas must draw alike, and shards differently.
   bool stops_gradient = false;
   // Backward may be written by hand, and so be non-linear in the gradient that it is given.
