@@ -195,10 +195,10 @@ def a_stored_plan_recomputes_dropout_as_it_was_drawn(folder):
     torch.testing.assert_close(*gradients)
 
 
-def predicted_memory_is_within_15_percent(name, shape, _):
-    results = memory.predicted_and_measured(name, shape, ("data", "tight", "least"))
+def predicted_memory_is_within_10_percent(name, shape, kinds, _):
+    results = memory.predicted_and_measured(name, shape, kinds)
 
-    assert all(abs(ours / real - 1) < 0.15 for ours, real in results.values()), results
+    assert all(abs(ours / real - 1) < 0.1 for ours, real in results.values()), results
 
 
 class Frozen(torch.nn.Module):
@@ -295,8 +295,14 @@ for name, kind in itertools.product(
     CHECKS[f"traffic-{name}-{kind}"] = functools.partial(sends_what_the_plan_says, name, kind)
 for name in ("gpt2", "llama"):
     CHECKS[f"checkpoint-{name}"] = functools.partial(a_checkpoint_loads_under_another_plan, name)
-for name, shape in (("llama", (4, 128)), ("gpt2", (4, 32))):
-    CHECKS[f"memory-{name}"] = functools.partial(predicted_memory_is_within_15_percent, name, shape)
+for name, shape, kinds in (
+    ("llama", (4, 128), ("data", "tight", "least")),
+    ("gpt2", (4, 32), ("data", "tight", "least")),
+    ("gpt2", (8, 256), ("least",)),  # Its peak is in the loss, whose classes are cut.
+):
+    CHECKS[f"memory-{name}-{shape[1]}"] = functools.partial(
+        predicted_memory_is_within_10_percent, name, shape, kinds
+    )
 for seed in range(4 * int(os.environ.get("SPMD_FUZZ", 1))):
     CHECKS[f"random-{seed}"] = functools.partial(a_random_module_trains_like_one_process, seed)
 for check in (

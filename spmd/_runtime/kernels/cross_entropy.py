@@ -136,6 +136,7 @@ def cross_entropy(
     elif lib is np:
         scored = lib.where(target != 0, x, 0.0)
     terms = {"score": xp.sum(scored if is_one_hot else target * scored, axes)}
+    del scored  # It is as large as the logits, and so are the exponentials.
     if scores == "logits":
         terms["exp"] = xp.sum(lib.exp(x), axes)
     if is_soft or is_weighted:
