@@ -27,9 +27,8 @@ std::vector<Layout> LayoutsOf(py::handle specs, const ValueIds& values, const Gr
 }
 
 // From a list of (a node's name, its inputs' specs, its outputs' specs).
-std::map<int, Strategy> ToStrategies(const py::list& items, const Graph& graph,
-                                     const MeshPtr& mesh) {
-  std::map<int, Strategy> chosen;
+Chosen ToStrategies(const py::list& items, const Graph& graph, const MeshPtr& mesh) {
+  Chosen chosen(items.empty() ? 0 : graph.nodes().size());
   for (py::handle item : items) {
     const auto fields = py::reinterpret_borrow<py::tuple>(item);
     const int id = graph.NodeNamed(std::string(ToText(fields[0], "a node's name")));
@@ -50,7 +49,7 @@ Plan PropagatePins(const PyGraph& given, py::handle mesh_object, const py::list&
   const GraphPtr& graph = given.graph;
   const MeshPtr mesh = ToMesh(mesh_object);
   const std::vector<Pin> pins = ToPins(items, *mesh);
-  const std::map<int, Strategy> chosen = ToStrategies(strategies, *graph, mesh);
+  const Chosen chosen = ToStrategies(strategies, *graph, mesh);
   std::vector<int> gradient_outputs = ToGradientOutputs(training, *graph);
   const py::gil_scoped_release release;
   return Propagate(graph, std::make_shared<const Dataflow>(*graph, std::move(gradient_outputs)),

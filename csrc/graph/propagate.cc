@@ -23,7 +23,7 @@ using LayoutRefs = SmallVector<const Layout*, 4>;
 class Propagation {
  public:
   Propagation(const Graph& graph, const Dataflow& flow, const Mesh& mesh, Pinned pins,
-              const std::map<int, Strategy>& chosen)
+              const Chosen& chosen)
       : graph_(graph),
         flow_(flow),
         mesh_(mesh),
@@ -55,11 +55,12 @@ class Propagation {
   }
 
  private:
+  bool is_chosen(int node) const { return !chosen_.empty() && chosen_[node]; }
+
   void FindStoredWeights() {
     AxisSet batch_axes, weight_axes;
     for (size_t id = 0; id < pins_.size(); ++id) {
       const ValueKind kind = graph_.values()[id].kind;
-      is_weight_.push_back(kind != ValueKind::kInput);
       if (!pins_[id]) continue;
       if (kind == ValueKind::kParameter) weight_axes |= pins_[id]->cut_axes();
       if (kind != ValueKind::kInput) continue;
@@ -68,6 +69,8 @@ class Propagation {
     }
     storage_axes_ = (batch_axes & weight_axes) - mesh_.unit_axes();
     if (storage_axes_.empty()) return;
+    for (const Value& value : graph_.values())
+      is_weight_.push_back(value.kind != ValueKind::kInput);
     for (const Node& node : graph_.nodes()) {
       for (int i = 0; i < node.inputs.size(); ++i) {
         if (node.op->sig.inputs[i].reading == Reading::kDType) continue;
@@ -80,7 +83,7 @@ class Propagation {
   // A weight's cut along an axis of the batch says how it is stored, as in FSDP, and not how to
   // divide the work. The exception is a factor that all operands have, such as the experts.
   AxisSet StoredAlong(const Node& node, int input, const Layout& layout) const {
-    if (storage_axes_.empty() || !is_weight_[node.inputs[input]]) return {};
+    if (!is_weight_[node.inputs[input]]) return {};
     const Signature& sig = node.op->sig;
     AxisSet axes;
     for (const Cut& given : layout.cuts) {
@@ -95,12 +98,13 @@ class Propagation {
   }
 
   Strategy Merged(int id, const std::vector<LayoutConstraint>& inputs) const {
-    if (chosen_.contains(id)) return chosen_.at(id);
+    if (is_chosen(id)) return *chosen_[id];
     const Node& node = graph_.nodes()[id];
     LayoutRefs in, out;
     std::forward_list<Layout> gathered;
     for (int i = 0; i < node.inputs.size(); ++i) {
       in.push_back(&inputs[node.inputs[i]].layout);
+      if (storage_axes_.empty()) continue;
       if (const AxisSet axes = StoredAlong(node, i, *in[i]); !axes.empty()) {
         gathered.emplace_front(*in[i]).Uncut(axes, mesh_);
         in[i] = &gathered.front();
@@ -145,6 +149,10 @@ class Propagation {
       const int id = work.front();
       const Node& node = graph_.nodes()[id];
       const Strategy strategy = Merged(id, constraints_);
+      if (strategy.factors.cuts.empty()) {  // No cut has reached it yet.
+        is_queued[id] = false;
+        continue;
+      }
       const auto offer = [&](int value, const Layout& layout) {
         if (!Fill(value, layout)) return;
         for (int neighbor : neighbors_[value]) {
@@ -153,7 +161,7 @@ class Propagation {
         }
       };
       for (int i = 0; i < node.inputs.size(); ++i) {
-        if (node.op->sig.inputs[i].is_unread()) continue;
+        if (node.op->sig.inputs[i].is_unread() || pins_[node.inputs[i]]) continue;
         offer(node.inputs[i], InputLayout(node.op->sig, i, strategy));
       }
       for (int i = 0; i < node.outputs.size(); ++i) {
@@ -172,8 +180,8 @@ class Propagation {
       AxisSet whole_in_outputs = mesh_.axes();
       for (int i = 0; i < node.outputs.size(); ++i) {
         const LayoutConstraint& constraint = constraints_[node.outputs[i]];
-        const Layout made = OutputLayout(sig, i, strategy);
-        if (!chosen_.contains(id)) {
+        if (!is_chosen(id) && !strategy.factors.cuts.empty()) {
+          const Layout made = OutputLayout(sig, i, strategy);
           strategy.factors.Uncut(made.cut_axes() & DifferingAxes(made, constraint.layout), mesh_);
         }
         whole_in_outputs = whole_in_outputs & (constraint.axes - constraint.layout.used_axes());
@@ -193,6 +201,7 @@ class Propagation {
 
   // A value that a stored weight took from the batch's cut goes back once, not once for each user.
   bool ReturnsToBatch(int value, const Layout& made) const {
+    if (storage_axes_.empty()) return false;
     const Layout& wanted = constraints_[value].layout;
     const AxisSet axes = storage_axes_ & wanted.cut_axes();
     return !axes.empty() && flow_.uses(value).size() > 1 &&
@@ -217,7 +226,9 @@ class Propagation {
         const int value = node.inputs[i];
         inputs.push_back(&latest[value]);
         if (sig.inputs[i].is_unread()) continue;
-        if (!StoredAlong(node, i, latest[value]).empty()) stored.push_back(i);
+        if (!storage_axes_.empty() && !StoredAlong(node, i, latest[value]).empty()) {
+          stored.push_back(i);
+        }
         cut |= latest[value].cut_axes();
         pending |= latest[value].partial;
         if (!pins_[value])
@@ -233,7 +244,7 @@ class Propagation {
                                    .storage_axes = storage_axes_,
                                    .stored_inputs = stored};
       const Strategy& strategy = plan.strategies.emplace_back(
-          chosen_.contains(id) ? chosen_.at(id) : Cheapest(sig, mesh_, of_node));
+          is_chosen(id) ? *chosen_[id] : Cheapest(sig, mesh_, of_node));
 
       for (int i = 0; i < node.inputs.size(); ++i) {
         Layout& layout = latest[node.inputs[i]];
@@ -244,9 +255,8 @@ class Propagation {
         const int value = node.outputs[i];
         if (pins_[value]) continue;
         const Layout made = OutputLayout(sig, i, strategy);
-        plan.layouts[value] = latest[value] = !chosen_.contains(id) && ReturnsToBatch(value, made)
-                                                  ? constraints_[value].layout
-                                                  : made;
+        plan.layouts[value] = latest[value] =
+            !is_chosen(id) && ReturnsToBatch(value, made) ? constraints_[value].layout : made;
       }
     }
   }
@@ -271,7 +281,7 @@ class Propagation {
   const Graph& graph_;
   const Dataflow& flow_;
   const Mesh& mesh_;
-  const std::map<int, Strategy>& chosen_;
+  const Chosen& chosen_;
   const Pinned pins_;
   std::vector<SmallVector<int, 4>> neighbors_;  // The nodes that make or use each value.
   std::vector<LayoutConstraint> constraints_;   // By value.
@@ -283,7 +293,7 @@ class Propagation {
 }  // namespace
 
 Plan Propagate(GraphPtr graph, std::shared_ptr<const Dataflow> flow, MeshPtr mesh, Pinned pins,
-               const std::map<int, Strategy>& chosen) {
+               const Chosen& chosen) {
   Plan plan = {std::move(graph), std::move(flow), std::move(mesh)};
   Propagation(*plan.graph, *plan.flow, *plan.mesh, std::move(pins), chosen).Run(plan);
   if (!chosen.empty()) CheckGradientsPass(plan);

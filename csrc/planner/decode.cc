@@ -87,7 +87,11 @@ void LayOutBookkeeping(const Setting& setting, Plan& plan) {
       pins[value] = common_layout(value, false);
     }
   }
-  const Plan spread = Propagate(plan.graph, plan.flow, plan.mesh, pins);
+  Chosen chosen(graph.nodes().size());
+  for (int id = 0; id < std::ssize(graph.nodes()); ++id) {
+    if (candidates.of_node(id)) chosen[id] = plan.strategies[id];
+  }
+  const Plan spread = Propagate(plan.graph, plan.flow, plan.mesh, pins, chosen);
   for (int id = 0; id < std::ssize(graph.nodes()); ++id) {
     if (candidates.of_node(id)) continue;
     plan.strategies[id] = spread.strategies[id];
