@@ -20,6 +20,17 @@ def generator_of(device: torch.device) -> Any:
     return torch.get_device_module(device).default_generators[device.index]
 
 
+@contextlib.contextmanager
+def borrowed_generator(device: torch.device) -> Iterator[Any]:
+    """The device's generator, whose state is put back afterwards."""
+    generator = generator_of(device)
+    state = generator.get_state()
+    try:
+        yield generator
+    finally:
+        generator.set_state(state)
+
+
 class TorchArrays(Arrays):
     """PyTorch tensors on the default device."""
 
@@ -61,10 +72,6 @@ class TorchArrays(Arrays):
 
     @contextlib.contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
-        generator = generator_of(torch.get_default_device())
-        state = generator.get_state()
-        generator.manual_seed(seed)
-        try:
+        with borrowed_generator(torch.get_default_device()) as generator:
+            generator.manual_seed(seed)
             yield
-        finally:
-            generator.set_state(state)

@@ -9,14 +9,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend
 
-from spmd._runtime.torch_arrays import generator_of
+from spmd._runtime.torch_arrays import borrowed_generator, generator_of
 
 FUSED_BLOCK = 256  # Queries.
 UNFUSED_BLOCK = 32  # An unfused kernel holds several copies of a block's scores, for every head.
@@ -108,17 +108,6 @@ def _new_result(first: torch.Tensor, queries: int) -> torch.Tensor:
     return first.new_empty(*batch, queries, heads, width).transpose(-2, -3)
 
 
-@contextlib.contextmanager
-def _drawing_again(device: torch.device, state: torch.Tensor) -> Iterator[None]:
-    generator = generator_of(device)
-    current = generator.get_state()
-    generator.set_state(state)
-    try:
-        yield
-    finally:
-        generator.set_state(current)
-
-
 class _Blockwise(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, band: Band, options: Options, *operands: Any) -> Any:
@@ -149,7 +138,7 @@ class _Blockwise(torch.autograd.Function):  # type: ignore[misc]
         ]
         with contextlib.ExitStack() as stack:
             if ctx.draws is not None:
-                stack.enter_context(_drawing_again(gradient.device, ctx.draws))
+                stack.enter_context(borrowed_generator(gradient.device)).set_state(ctx.draws)
             for block in ctx.blocks:
                 _add_gradients(ctx, block, operands, gradient, sums)
         pairs = zip(sums, operands, strict=True)
